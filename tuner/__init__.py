@@ -1,0 +1,48 @@
+"""Tuned flash-attention kernels. The names in `__all__` are public; all else is internal."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from tuner.runtime import hooks as _hooks
+
+if sys.platform != "linux":
+    raise ImportError(f"attention-tuner runs on Linux (WSL2 included), not on {sys.platform}")
+
+if TYPE_CHECKING:
+    from tuner.jobs.tune.job import tune
+    from tuner.runtime.catalog import use
+    from tuner.runtime.dispatch import attention, explain
+    from tuner.runtime.patching import patch
+    from tuner.runtime.preloading import preload
+    from tuner.runtime.recording import record
+    from tuner.runtime.states import merge_states
+
+# Each name is imported on first use, so that serving never loads the search, and a compiler child
+# never loads PyTorch.
+_HOMES = {
+    "attention": "tuner.runtime.dispatch",
+    "explain": "tuner.runtime.dispatch",
+    "merge_states": "tuner.runtime.states",
+    "patch": "tuner.runtime.patching",
+    "preload": "tuner.runtime.preloading",
+    "record": "tuner.runtime.recording",
+    "tune": "tuner.jobs.tune.job",
+    "use": "tuner.runtime.catalog",
+}
+
+__all__ = ["attention", "explain", "merge_states", "patch", "preload", "record", "tune", "use"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_hooks.register_with_transformers()

@@ -1,0 +1,1 @@
+"""Plain values (problems, devices, spaces, workloads) and the reference."""

@@ -1,0 +1,160 @@
+"""Workloads: the problems to tune, from a built-in name, a CSV file or `--shape`."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from tuner.core import table
+from tuner.core.errors import UsageError, unknown
+from tuner.core.paths import shipped
+from tuner.core.problem import CHOICES, Problem
+from tuner.core.text import read_text
+
+BUILT_IN = ("default", "lc0", "llm", "encoder", "fp32", "benchmark")
+REQUIRED = ("batch", "heads", "q_len", "head_dim")
+COLUMNS = (*(field.name for field in fields(Problem)), "weight", "group")
+
+_OPTIONAL_BOUNDS = ("window_left", "window_right", "softcap")
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0", "0.0", "falsch", "faux", "falso"), False),
+}
+_SYNONYMS = {
+    "dtype": {
+        **dict.fromkeys(("float16", "half", "f16"), "fp16"),
+        **dict.fromkeys(("bfloat16",), "bf16"),
+        **dict.fromkeys(("float32", "float", "single", "f32"), "fp32"),
+    },
+    "mask": {"boolean": "bool"},
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    problem: Problem
+    weight: float = 1.0  # how often the problem is called, relative to the other rows
+    group: str = ""
+
+
+def read_workload(name_or_path: str | Path, on_cpu: bool = False) -> list[Row]:
+    path = _locate(name_or_path, on_cpu)
+    text = read_text(path)
+    try:
+        rows = [_line(record) for record in table.records(text, COLUMNS)]
+    except UsageError as error:
+        raise UsageError(f"{path.name} {error}") from None
+    if not rows:
+        raise UsageError(f"{path.name} has a header but no rows; add a row for each shape")
+    return merged(rows)
+
+
+def parse_shape(text: str) -> Row:
+    """A row from text such as `batch=64,heads=24,q_len=64,head_dim=32`."""
+    cells: dict[str, str] = {}
+    try:
+        for pair in filter(str.strip, re.split("[,;]", text)):
+            name, _, value = pair.partition("=")
+            name = table.keyword(name)
+            if not value.strip():
+                raise UsageError(f"{pair.strip()!r} has no value; write name=value")
+            if name not in COLUMNS:
+                raise unknown("field", name, COLUMNS)
+            if name in cells:
+                raise UsageError(f"{name} is given twice; repeat --shape for a second shape")
+            cells[name] = value.strip()
+        return _row(cells)
+    except UsageError as error:
+        raise UsageError(f"--shape {text}: {error}") from None
+
+
+def workload_text(rows: Iterable[Row]) -> str:
+    """CSV that `read_workload` reads as these rows, without the columns that none of them needs."""
+    rows = list(rows)
+    used = {*REQUIRED, "weight", *(name for row in rows for name in row.problem.stated())}
+    if any(row.group for row in rows):
+        used.add("group")
+    text = io.StringIO()
+    columns = [name for name in COLUMNS if name in used]
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        spelled = {
+            "causal": str(row.problem.causal).lower(),
+            "weight": str(row.weight).removesuffix(".0"),
+            "group": table.inert(row.group),
+        }
+        writer.writerow(asdict(row.problem) | spelled)
+    return text.getvalue()
+
+
+def merged(rows: Iterable[Row]) -> list[Row]:
+    """Each problem once, with the weights of its repeats added."""
+    seen: dict[Problem, Row] = {}
+    for row in rows:
+        first = seen.get(row.problem)
+        seen[row.problem] = replace(first, weight=first.weight + row.weight) if first else row
+    return list(seen.values())
+
+
+def _locate(name_or_path: str | Path, on_cpu: bool) -> Path:
+    if name_or_path in BUILT_IN:
+        name = "default-cpu" if on_cpu and name_or_path == "default" else name_or_path
+        return shipped("search_spaces") / "workloads" / f"{name}.csv"
+    path = Path(name_or_path).expanduser()
+    if re.fullmatch(r"[\w-]*", str(name_or_path)) and not path.is_file():
+        raise UsageError(f"{unknown('workload', str(name_or_path), BUILT_IN)} (or name a CSV file)")
+    return path
+
+
+def _line(record: table.Record) -> Row:
+    try:
+        return _row(record.cells, record.separator)
+    except UsageError as error:
+        raise UsageError(f"line {record.line}: {error}") from None
+
+
+def _row(cells: Mapping[str, str], separator: str = ",") -> Row:
+    if table.keyword(cells.get("group", "")).rstrip(":") in ("total", "sum", "grand_total"):
+        raise UsageError("this is a row of totals, not a shape; remove it or rename its group")
+    values = {}
+    for name, text in cells.items():
+        try:
+            values[name] = _value(name, text, separator)
+        except ValueError as error:
+            raise UsageError(f"{name} {text!r} {error}") from None
+    if missing := [name for name in REQUIRED if name not in values]:
+        raise UsageError(f"{', '.join(missing)} must be given")
+    if values.get("mask_shape", "bhqk") != "bhqk" and "mask" not in values:
+        raise UsageError("mask_shape is given without mask; set mask to bias or bool")
+    weight, group = values.pop("weight", 1.0), values.pop("group", "")
+    if weight <= 0:
+        raise UsageError(f"weight must be above 0, not {weight:g}; remove a row to leave it out")
+    return Row(Problem(**values), weight, group)
+
+
+def _value(name: str, text: str, separator: str) -> Any:
+    """Raises ValueError, whose text completes a sentence about the cell."""
+    word = table.keyword(text)
+    if name == "group":
+        return table.restored(text)
+    if name in (*CHOICES, "mask_shape"):
+        word = word.removeprefix("torch.")
+        return _SYNONYMS.get(name, {}).get(word, word)
+    if name == "causal":
+        if text.lower() not in _TRUTH:
+            raise ValueError("must be true or false")
+        return _TRUTH[text.lower()]
+    if name in _OPTIONAL_BOUNDS and word in ("none", "null"):
+        return None
+    value = table.number(text, separator)
+    if name in ("weight", "softcap"):
+        return value
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise ValueError("is ambiguous: '.' may mark thousands or decimals")
+    if not value.is_integer():
+        raise ValueError("is not a whole number")
+    return int(value)
