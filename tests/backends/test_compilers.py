@@ -1,0 +1,89 @@
+"""NVRTC and hiprtc keep one contract, and neither needs a GPU."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.toolchains import require_compiler
+from tuner.backends import compiler_for
+from tuner.backends.compiler import CompileError, Source
+from tuner.backends.rocm import find_library
+from tuner.core.errors import TunerError
+from tuner.jit.build import Builder
+
+HUNGRY = """
+#include "common/args.h"
+extern "C" __global__ void __launch_bounds__(1024) modest(AttentionArgs args) { *args.lse = 0; }
+extern "C" __global__ void __launch_bounds__(1024) hungry(AttentionArgs args) {
+  __shared__ float staged[100];
+  staged[threadIdx.x] = args.scale;
+  volatile float* memory = args.lse + threadIdx.x;
+  float live[LIVE];
+  _Pragma("unroll") for (int i = 0; i < LIVE; ++i) live[i] = memory[i];
+  __syncthreads();
+  _Pragma("unroll") for (int i = 0; i < LIVE; ++i) memory[i] = live[i] * staged[args.batch];
+}
+"""
+TARGETS = [("nvidia", "sm_80"), ("amd", "gfx1151"), ("amd", "gfx942")]
+
+
+@pytest.fixture(scope="module")
+def builder():
+    with Builder() as builder:
+        yield builder
+
+
+@pytest.fixture
+def compile_text(builder, tmp_path):
+    def compile_text(text, vendor, arch, **defines):
+        require_compiler(vendor)
+        path = tmp_path / "a folder" / "kernel.cu"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        return builder.submit(Source(path, tuple(defines.items()), vendor, arch)).result()
+
+    return compile_text
+
+
+@pytest.mark.parametrize(("vendor", "arch"), TARGETS)
+def test_resources_are_those_of_the_most_demanding_kernel(compile_text, vendor, arch):
+    roomy, spilling = (compile_text(HUNGRY, vendor, arch, LIVE=n).resources for n in ("40", "260"))
+    assert 40 <= roomy.registers <= spilling.registers <= 256
+    assert roomy.spill_bytes == 0 < spilling.spill_bytes
+    assert roomy.static_shared_bytes == 400
+
+
+@pytest.mark.parametrize(("vendor", "arch"), TARGETS[:2])
+def test_a_compile_error_names_the_cause(compile_text, vendor, arch):
+    with pytest.raises(CompileError, match="LIVE"):
+        compile_text(HUNGRY, vendor, arch)
+
+
+def test_an_architecture_that_kills_hiprtc_costs_one_error(compile_text):
+    with pytest.raises(CompileError):
+        compile_text(HUNGRY, "amd", "gfx9999", LIVE="1")
+    assert compile_text(HUNGRY, "amd", "gfx1201", LIVE="1").code.startswith(b"\x7fELF")
+
+
+def test_hiprtc_reports_its_release_and_never_imports_torch():
+    require_compiler("amd")
+    script = "import sys, tuner.backends.hiprtc as h; print(h.version(), 'torch' in sys.modules)"
+    answer = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert answer == f"{compiler_for('amd').version()} False\n"
+    assert re.match(r"hiprtc \d+\.\d+\.\d{3,}", answer)
+
+
+def test_the_wheel_s_rocm_comes_before_the_system_s(tmp_path, monkeypatch):
+    wheel, system = tmp_path / "site/_rocm_sdk_core/lib", tmp_path / "rocm/lib"
+    for folder, names in ((wheel, ["libpart.so.7"]), (system, ["libpart.so", "libother.so"])):
+        folder.mkdir(parents=True)
+        for name in names:
+            (folder / name).touch()
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("ROCM_PATH", str(system.parent))
+    assert find_library("part") == str(wheel / "libpart.so.7")
+    assert find_library("other") == str(system / "libother.so")
+    with pytest.raises(TunerError, match=r"libabsent was not found.*ROCm wheels"):
+        find_library("absent")

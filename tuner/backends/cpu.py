@@ -1,0 +1,91 @@
+"""The CPU: its facts, and loading, calling and timing shared libraries."""
+
+import ctypes
+import functools
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from tuner.backends.arguments import Arguments
+from tuner.backends.backend import Launcher, Timer
+from tuner.backends.launcher import cpu_launcher
+from tuner.backends.plan import Launch, Plan
+from tuner.core.device import Device
+
+_AVX2 = {"avx2", "fma", "f16c", "bmi2"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2}
+
+
+class CpuBackend:
+    def __init__(self, threads: int) -> None:
+        self.device = _facts(threads)
+        self.torch_device = torch.device("cpu")
+
+    def load(self, code: bytes) -> ctypes.CDLL:
+        # A file in memory needs no writable folder. It stays open, because the loader would take
+        # a later file with the same number for this one.
+        descriptor = os.memfd_create("attention-kernel")
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(code)
+        return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+    def prepare(self, module: ctypes.CDLL, plan: Plan, arguments: Arguments) -> Launcher:
+        launches = [
+            (ctypes.cast(module[launch.entry], ctypes.c_void_p).value or 0, launch.threads)
+            for launch in plan.launches
+        ]
+        return cpu_launcher(launches, arguments.pack())
+
+    def stream(self) -> int:
+        return 0
+
+    def synchronize(self) -> None:
+        """Calls on the CPU return only when they are done."""
+
+    def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        def time_us(repeats: int) -> float:
+            start = time.perf_counter()
+            for _ in range(repeats):
+                for call in calls:
+                    call()
+            return 1e6 * (time.perf_counter() - start) / (repeats * len(calls))
+
+        return time_us
+
+    def resident_blocks(self, module: ctypes.CDLL, launch: Launch) -> None:
+        return None
+
+    def release_memory(self) -> None:
+        """Timers on the CPU hold none."""
+
+    def free_bytes(self) -> int:
+        return 1024 * int(_field("/proc/meminfo", "MemAvailable").split()[0])
+
+
+@functools.cache
+def _facts(threads: int) -> Device:
+    flags = set(_field("/proc/cpuinfo", "flags").split())
+    oldest = "neon" if platform.machine() == "aarch64" else "sse2"
+    caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    part = _field("/proc/cpuinfo", "CPU part")
+    return Device(
+        vendor="cpu",
+        name=_field("/proc/cpuinfo", "model name") or f"{platform.machine()} {part}".strip(),
+        arch=next((name for name, needs in _INSTRUCTION_SETS.items() if needs <= flags), oldest),
+        matrix_units="none",
+        multiprocessors=threads,
+        memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        cache_bytes=max((1024 * int(size.read_text().strip("K\n")) for size in caches), default=0),
+        warp_size=1,
+    )
+
+
+def _field(path: str, name: str) -> str:
+    match = re.search(rf"^{name}\s*:(.*)$", Path(path).read_text(), re.MULTILINE)
+    return match[1].strip() if match else ""

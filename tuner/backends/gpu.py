@@ -1,0 +1,132 @@
+"""Loading, launching and timing on a GPU. CUDA and HIP differ only in their driver and facts."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tuner.backends import launcher
+from tuner.backends.arguments import Arguments
+from tuner.backends.backend import Launcher, Timer
+from tuner.backends.plan import Launch, Plan, TensorMap
+from tuner.core.device import Device
+
+
+class GpuBackend:
+    def __init__(self, driver: launcher.Driver, device: Device, index: int) -> None:
+        self.device = device
+        self.torch_device = torch.device("cuda", index)
+        self._driver = driver
+        self._index = index
+        self._functions: dict[tuple[int, str], tuple[int, int]] = {}
+
+    def load(self, code: bytes) -> int:
+        return self._driver.load_module(code)
+
+    def prepare(self, module: int, plan: Plan, arguments: Arguments) -> Launcher:
+        launches = [
+            launcher.Launch(
+                self._function(module, launch),
+                launch.grid,
+                launch.threads,
+                launch.shared_bytes,
+                [_tensor_map(view, arguments) for view in launch.tensor_maps],
+                launch.integers,
+                launch.cluster,
+                launch.overlap,
+            )
+            for launch in plan.launches
+        ]
+        return launcher.gpu_launcher(self._driver, launches, arguments.pack())
+
+    def stream(self) -> int:
+        # The public `current_stream` builds an object, which costs as much as the launch.
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._index)
+
+    def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        replay = self._capture(calls)
+
+        def time_us(repeats: int) -> float:
+            def enqueue() -> None:
+                for _ in range(repeats):
+                    replay()
+
+            replay()  # while this one runs the rest are queued, so no launch's latency is timed
+            return 1e3 * self._stopwatch.time_ms(self.stream(), enqueue) / (repeats * len(calls))
+
+        return time_us
+
+    def resident_blocks(self, module: int, launch: Launch) -> int:
+        function = self._function(module, launch)
+        return self._driver.resident_blocks(function, launch.threads, launch.shared_bytes)
+
+    def release_memory(self) -> None:
+        vars(self).pop("_first_graph", None)
+        torch.cuda.empty_cache()
+
+    def free_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self._index)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
+        held = min(free + torch.cuda.memory_reserved(self._index), allowed)
+        return held - torch.cuda.memory_allocated(self._index)
+
+    def _function(self, module: int, launch: Launch) -> int:
+        """The entry point, allowed as much shared memory as any of its launches has asked for."""
+        function, allowed = self._functions.get((module, launch.entry), (0, -1))
+        if launch.shared_bytes > allowed:
+            function = self._driver.find_function(module, launch.entry, launch.shared_bytes)
+            self._functions[module, launch.entry] = function, launch.shared_bytes
+        return function
+
+    def _capture(self, calls: Sequence[Callable[[], object]]) -> Callable[[], None]:
+        """A graph's replay: a launch from Python costs more than a small kernel takes."""
+        stream, first_graph = self._capture_stream, self._first_graph
+        graph = torch.cuda.CUDAGraph()
+        self.synchronize()
+        with torch.cuda.stream(stream):
+            graph.capture_begin(first_graph.pool())
+            try:
+                # While all the outputs are alive each has its own memory, so they rotate too.
+                outputs = [call() for call in calls]
+            finally:
+                graph.capture_end()
+        del outputs
+        return graph.replay
+
+    @functools.cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._index)
+
+    @functools.cached_property
+    def _first_graph(self) -> torch.cuda.CUDAGraph:
+        """It keeps alive the memory pool that all timers share."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._capture_stream):
+            square = torch.ones(8, 8, device=self.torch_device)
+            square @ square  # BLAS sets up a stream on first use, and that cannot be captured
+            graph.capture_begin()
+            square.zero_()
+            graph.capture_end()
+        self.synchronize()
+        return graph
+
+    @functools.cached_property
+    def _stopwatch(self) -> launcher.Stopwatch:
+        return launcher.Stopwatch(self._driver)
+
+
+def _tensor_map(view: TensorMap, arguments: Arguments) -> launcher.TensorMap:
+    problem, variant = arguments.problem, arguments.problem.variant()
+    pointer, *sizes = {
+        "query": (0, variant.head_dim, problem.q_len, problem.heads),
+        "key": (1, variant.head_dim, problem.kv_len, problem.kv_heads),
+        "value": (2, variant.v_head_dim, problem.kv_len, problem.kv_heads),
+        "output": (3, variant.v_head_dim, problem.q_len, problem.heads),
+    }[view.tensor]
+    strides = [variant.element_bytes * step for step in reversed(getattr(arguments, view.tensor))]
+    return launcher.TensorMap(
+        pointer, [*sizes, problem.batch], strides, view.rows, view.width_bytes
+    )

@@ -1,0 +1,78 @@
+"""Compiles HIP with the hiprtc that PyTorch's ROCm wheels bring. It needs no GPU.
+
+An architecture that it does not know, or another architecture's builtin, kills the process.
+"""
+
+import ctypes
+import functools
+import re
+import subprocess
+import sys
+
+from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
+from tuner.backends.rocm import find_library
+from tuner.core.errors import TunerError
+
+_OPTIONS = ("-std=c++17", "-O3", "-Rpass-analysis=kernel-resource-usage")
+# hiprtcVersion says 9.0 in every release, so the runtime beside it is asked.
+_PRINT_VERSION = """
+import ctypes, sys
+hiprtc, runtime = map(ctypes.CDLL, sys.argv[1:])
+number = ctypes.c_int()
+status = runtime.hipRuntimeGetVersion(ctypes.byref(number))
+sys.exit(f"hipRuntimeGetVersion: error {status}") if status else print(number.value)
+"""
+
+
+@functools.cache
+def version() -> str:
+    # In a process of its own: this one may hold an older C++ library than ROCm was built for.
+    libraries = [find_library(name) for name in ("hiprtc", "amdhip64")]
+    command = [sys.executable, "-I", "-S", "-c", _PRINT_VERSION, *libraries]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    if answer.returncode:
+        cause = answer.stderr.strip().rpartition("\n")[2]
+        raise TunerError(f"hiprtc cannot be loaded ({cause}); reinstall PyTorch's ROCm wheel")
+    major, rest = divmod(int(answer.stdout.split()[-1]), 10_000_000)
+    minor, patch = divmod(rest, 100_000)
+    return f"hiprtc {major}.{minor}.{patch}"
+
+
+def build(source: Source) -> Binary:
+    hiprtc = ctypes.CDLL(find_library("hiprtc"))
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        hiprtc[f"hiprtcGet{what}Size"](program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        hiprtc[f"hiprtcGet{what}"](program, buffer)
+        return buffer.raw
+
+    words = [word.encode() for word in (f"--offload-arch={source.arch}", *_OPTIONS, *source.flags)]
+    options = (ctypes.c_char_p * len(words))(*words)
+    text, name = source.path.read_bytes(), source.path.name.encode()
+    program = ctypes.c_void_p()
+    if status := hiprtc.hiprtcCreateProgram(ctypes.byref(program), text, name, 0, None, None):
+        raise CompileError(f"hiprtc refused {source.path.name} (error {status})")
+    try:
+        status = hiprtc.hiprtcCompileProgram(program, len(words), options)
+        log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
+        if status:
+            raise CompileError(first_errors(log))
+        return Binary(fetch("Code"), _resources(log))
+    finally:
+        hiprtc.hiprtcDestroyProgram(ctypes.byref(program))
+
+
+def _resources(log: str) -> Resources:
+    def each_kernel(label: str) -> list[int]:
+        return [int(number) for number in re.findall(rf"{re.escape(label)}: (\d+)", log)]
+
+    # CDNA's accumulator registers come out of the same file as the vector registers.
+    vector, accumulator = each_kernel("VGPRs"), each_kernel("AGPRs")
+    registers = map(sum, zip(vector, accumulator, strict=True)) if accumulator else vector
+    return Resources(
+        registers=max(registers, default=0),
+        spill_bytes=max(each_kernel("ScratchSize [bytes/lane]"), default=0),
+        static_shared_bytes=max(each_kernel("LDS Size [bytes/block]"), default=0),
+    )

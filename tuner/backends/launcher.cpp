@@ -1,0 +1,230 @@
+// Launches compiled kernels in a few microseconds. Python prepares a launch once for a shape; a
+// call only fills in the pointers.
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "driver.h"
+#include "signature.h"
+
+namespace py = pybind11;
+
+namespace {
+
+using Address = uintptr_t;
+using Pointers = std::array<Address, 7>;  // the fields that AttentionArgs starts with
+
+constexpr size_t kMaxArgumentBytes = 512, kMaxTensorMaps = 8, kMaxIntegers = 16;
+
+Handle handle(Address address) { return reinterpret_cast<Handle>(address); }
+
+// A copy for each call, so that threads can share a launcher.
+struct Arguments {
+  Arguments(const std::string& packed, const Pointers& pointers) {
+    if (packed.size() > sizeof bytes) throw std::length_error("the argument struct is too large");
+    std::memcpy(bytes, packed.data(), packed.size());
+    std::memcpy(bytes, pointers.data(), sizeof pointers);
+  }
+  alignas(16) char bytes[kMaxArgumentBytes];
+};
+
+// A tensor map embeds its tensor's address, so it is encoded at each call.
+struct TensorMap {
+  struct alignas(64) Encoded {
+    char opaque[128];
+  };
+
+  void encode(const Driver& driver, const Pointers& pointers, Encoded& encoded) const {
+    constexpr int kUint16 = 1, kL2Promotion128 = 2;
+    constexpr uint32_t kUnitSteps[] = {1, 1, 1, 1};
+    const uint32_t box[] = {width_bytes / 2, rows, 1, 1};
+    const int swizzle = width_bytes == 128 ? 3 : width_bytes / 32;
+    driver.encode_tensor_map(&encoded, kUint16, 4, handle(pointers.at(pointer)), sizes.data(),
+                             stride_bytes.data(), box, kUnitSteps, 0, swizzle, kL2Promotion128, 0);
+  }
+
+  int pointer;
+  std::array<uint64_t, 4> sizes;  // innermost first
+  std::array<uint64_t, 3> stride_bytes;
+  uint32_t rows, width_bytes;
+};
+
+struct Launch {
+  void run(const Driver& driver, Arguments& arguments, const Pointers& pointers, Handle stream) {
+    if (tensor_maps.size() > kMaxTensorMaps || integers.size() > kMaxIntegers)
+      throw std::length_error("the launch has too many parameters");
+    TensorMap::Encoded encoded[kMaxTensorMaps];
+    void* parameters[1 + kMaxTensorMaps + kMaxIntegers] = {arguments.bytes};
+    void** next = parameters + 1;
+    for (size_t i = 0; i < tensor_maps.size(); ++i) {
+      tensor_maps[i].encode(driver, pointers, encoded[i]);
+      *next++ = &encoded[i];
+    }
+    for (int& integer : integers) *next++ = &integer;
+
+    if (driver.hip) {
+      if (cluster > 1) throw std::runtime_error("AMD GPUs have no clusters");
+      driver.launch_hip(handle(function), grid[0], grid[1], grid[2], threads, 1, 1, shared_bytes,
+                        stream, parameters, nullptr);
+      return;
+    }
+    constexpr int kClusterDimension = 4, kProgrammaticSerialization = 6;
+    LaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (cluster > 1) attributes[count++] = {kClusterDimension, {cluster, 1, 1}};
+    if (overlap) attributes[count++] = {kProgrammaticSerialization, {1}};
+    const LaunchConfig config{
+        {grid[0], grid[1], grid[2]}, {threads, 1, 1}, shared_bytes, stream, attributes, count};
+    driver.launch_cuda(&config, handle(function), parameters, nullptr);
+  }
+
+  Address function;
+  std::array<unsigned, 3> grid;
+  unsigned threads, shared_bytes;
+  std::vector<TensorMap> tensor_maps;
+  std::vector<int> integers;
+  unsigned cluster;
+  bool overlap;
+};
+
+struct GpuLauncher {
+  void run(const Pointers& pointers, Address stream) {
+    Driver::Scope scope(*driver);
+    Arguments arguments(packed, pointers);
+    for (Launch& launch : launches) launch.run(*driver, arguments, pointers, handle(stream));
+  }
+
+  std::shared_ptr<Driver> driver;
+  std::vector<Launch> launches;
+  std::string packed;
+};
+
+struct CpuLauncher {
+  void run(const Pointers& pointers, Address /*stream*/) {
+    Arguments arguments(packed, pointers);
+    py::gil_scoped_release unlocked;
+    for (auto [function, threads] : launches)
+      reinterpret_cast<void (*)(const void*, int)>(function)(arguments.bytes, threads);
+  }
+
+  std::vector<std::pair<Address, int>> launches;
+  std::string packed;
+};
+
+using FastCall = PyObject* (*)(PyObject* self, PyObject* const* arguments, Py_ssize_t count);
+
+// A plain built-in function: pybind11's own dispatch would be a tenth of a warm call.
+template <FastCall kFunction>
+py::object bound_to(py::object self) {
+  static PyMethodDef definition{"call", reinterpret_cast<PyCFunction>(kFunction), METH_FASTCALL};
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
+}
+
+// Takes the pointers and then the stream, as integers.
+template <class Launcher>
+PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  Pointers pointers;
+  if (size_t(count) != pointers.size() + 1) {
+    return PyErr_Format(PyExc_TypeError, "a launcher takes seven addresses and a stream");
+  }
+  auto address = [&](size_t i) {
+    return reinterpret_cast<Address>(PyLong_AsVoidPtr(arguments[i]));
+  };
+  for (size_t i = 0; i < pointers.size(); ++i) pointers[i] = address(i);
+  const Address stream = address(pointers.size());
+  if (PyErr_Occurred()) return nullptr;
+  try {
+    static_cast<Launcher*>(PyCapsule_GetPointer(capsule, nullptr))->run(pointers, stream);
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  Py_RETURN_NONE;
+}
+
+template <class Launcher, class... Fields>
+py::object make_launcher(Fields... fields) {
+  auto release = [](void* launcher) { delete static_cast<Launcher*>(launcher); };
+  return bound_to<call<Launcher>>(py::capsule(new Launcher{std::move(fields)...}, +release));
+}
+
+Address load_module(const Driver& driver, const std::string& code) {
+  Driver::Scope scope(driver);
+  Handle module;
+  // HIP does not promise to copy the image, and a module stays loaded for ever.
+  driver.load_module(&module, (driver.hip ? *new std::string(code) : code).c_str());
+  return reinterpret_cast<Address>(module);
+}
+
+Address find_function(const Driver& driver, Address module, const std::string& name,
+                      int shared_bytes) {
+  constexpr int kMaxDynamicSharedBytes = 8;
+  Driver::Scope scope(driver);
+  Handle function;
+  driver.get_function(&function, handle(module), name.c_str());
+  if (!driver.hip) driver.set_function_attribute(function, kMaxDynamicSharedBytes, shared_bytes);
+  return reinterpret_cast<Address>(function);
+}
+
+int resident_blocks(const Driver& driver, Address function, int threads, size_t shared_bytes) {
+  Driver::Scope scope(driver);
+  int blocks = 0;
+  driver.resident_blocks(&blocks, handle(function), threads, shared_bytes);
+  return blocks;
+}
+
+// A pair of events, which live as long as the process.
+class Stopwatch {
+ public:
+  explicit Stopwatch(std::shared_ptr<Driver> driver) : driver_(std::move(driver)) {
+    Driver::Scope scope(*driver_);
+    driver_->create_event(&start_, 0);
+    driver_->create_event(&stop_, 0);
+  }
+
+  float time_ms(Address stream, const std::function<void()>& enqueue) {
+    Driver::Scope scope(*driver_);
+    driver_->record_event(start_, handle(stream));
+    enqueue();
+    driver_->record_event(stop_, handle(stream));
+    {
+      py::gil_scoped_release unlocked;
+      driver_->await_event(stop_);
+    }
+    float elapsed = 0;
+    driver_->elapsed_ms(&elapsed, start_, stop_);
+    return elapsed;
+  }
+
+ private:
+  std::shared_ptr<Driver> driver_;
+  Handle start_, stop_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(launcher, module) {
+  py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver")
+      .def(py::init<std::string, bool, int>(), py::arg("library"), py::arg("hip"), py::arg("index"))
+      .def("attribute", &Driver::attribute)
+      .def("load_module", load_module)
+      .def("find_function", find_function)
+      .def("resident_blocks", resident_blocks);
+  py::class_<Stopwatch>(module, "Stopwatch")
+      .def(py::init<std::shared_ptr<Driver>>())
+      .def("time_ms", &Stopwatch::time_ms);
+  py::class_<TensorMap>(module, "TensorMap")
+      .def(py::init<int, std::array<uint64_t, 4>, std::array<uint64_t, 3>, uint32_t, uint32_t>());
+  py::class_<Launch>(module, "Launch")
+      .def(py::init<Address, std::array<unsigned, 3>, unsigned, unsigned, std::vector<TensorMap>,
+                    std::vector<int>, unsigned, bool>());
+  module.def("gpu_launcher",
+             make_launcher<GpuLauncher, std::shared_ptr<Driver>, std::vector<Launch>, std::string>);
+  module.def("cpu_launcher",
+             make_launcher<CpuLauncher, std::vector<std::pair<Address, int>>, std::string>);
+  module.def("signature_reader", bound_to<signature>);
+}

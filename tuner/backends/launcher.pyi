@@ -1,0 +1,43 @@
+from collections.abc import Callable, Sequence
+
+class Driver:
+    def __init__(self, library: str, hip: bool, index: int) -> None: ...
+    def attribute(self, id: int, /) -> int: ...
+    def load_module(self, code: bytes, /) -> int: ...
+    def find_function(self, module: int, name: str, shared_bytes: int, /) -> int: ...
+    def resident_blocks(self, function: int, threads: int, shared_bytes: int, /) -> int: ...
+
+class Stopwatch:
+    def __init__(self, driver: Driver, /) -> None: ...
+    def time_ms(self, stream: int, enqueue: Callable[[], None], /) -> float: ...
+
+class TensorMap:
+    def __init__(
+        self,
+        pointer: int,
+        sizes: Sequence[int],
+        stride_bytes: Sequence[int],
+        rows: int,
+        width_bytes: int,
+        /,
+    ) -> None: ...
+
+class Launch:
+    def __init__(
+        self,
+        function: int,
+        grid: Sequence[int],
+        threads: int,
+        shared_bytes: int,
+        tensor_maps: Sequence[TensorMap],
+        integers: Sequence[int],
+        cluster: int,
+        overlap: bool,
+        /,
+    ) -> None: ...
+
+def gpu_launcher(
+    driver: Driver, launches: Sequence[Launch], packed: bytes, /
+) -> Callable[..., None]: ...
+def cpu_launcher(launches: Sequence[tuple[int, int]], packed: bytes, /) -> Callable[..., None]: ...
+def signature_reader(dlpack_exchange_api: object, /) -> Callable[..., bytes]: ...

@@ -1,0 +1,36 @@
+"""Finds ROCm's libraries without importing PyTorch."""
+
+import ctypes.util
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tuner.core.errors import TunerError
+
+# Wheels up to ROCm 7.2 keep the libraries inside torch, later ones in a package beside it.
+_WHEELS = ("torch", "_rocm_sdk_core")
+
+
+def find_library(name: str) -> str:
+    """What to pass to dlopen for `amdhip64` or `hiprtc`: PyTorch's own copy, if it has one.
+
+    A second copy of the runtime in one process would not know PyTorch's streams.
+    """
+    for folder in _folders():
+        if copies := sorted(folder.glob(f"lib{name}.so*")):
+            return str(copies[0])
+    if soname := ctypes.util.find_library(name):
+        return soname
+    raise TunerError(
+        f"lib{name} was not found; it comes with PyTorch's ROCm wheels, so install one, "
+        "or set ROCM_PATH to the folder that holds ROCm"
+    )
+
+
+def _folders() -> Iterator[Path]:
+    for package in _WHEELS:
+        if spec := importlib.util.find_spec(package):
+            yield from (Path(folder, "lib") for folder in spec.submodule_search_locations or ())
+    yield from map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
+    yield Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib")
