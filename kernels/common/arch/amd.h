@@ -1,0 +1,152 @@
+// Every intrinsic that the portable kernels use, for RDNA2 and later and for CDNA. Include
+// common/gpu.h. The functions mean what their namesakes in nvidia.h do.
+#pragma once
+
+#define DEVICE __device__ inline __attribute__((always_inline))
+#define CONSTEXPR constexpr  // without __device__, or no constant at file scope could call it
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+// HIP's second bound counts waves a SIMD. A CDNA compute unit and an RDNA workgroup processor,
+// which is what PyTorch calls a multiprocessor there, both have four SIMDs.
+#define KERNEL(threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, ((threads) / kWarpSize * (blocks) + 3) / 4)
+
+namespace gpu {
+
+// Threads
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE unsigned block_x() { return blockIdx.x; }
+DEVICE unsigned block_y() { return blockIdx.y; }
+DEVICE unsigned block_z() { return blockIdx.z; }
+DEVICE unsigned grid_x() { return gridDim.x; }
+DEVICE unsigned grid_y() { return gridDim.y; }
+DEVICE unsigned grid_z() { return gridDim.z; }
+
+DEVICE void sync_block() { __syncthreads(); }
+
+// A wave runs in step, so this only keeps memory accesses on their side.
+DEVICE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+DEVICE float shuffle_xor(float value, int lanes) { return __shfl_xor(value, lanes, kWarpSize); }
+DEVICE int shuffle_xor(int value, int lanes) { return __shfl_xor(value, lanes, kWarpSize); }
+DEVICE float shuffle(float value, int lane) { return __shfl(value, lane, kWarpSize); }
+DEVICE int shuffle(int value, int lane) { return __shfl(value, lane, kWarpSize); }
+DEVICE bool warp_any(bool vote) { return __any(vote); }
+
+DEVICE int warp_max(int value) {
+  UNROLL for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
+    const int other = shuffle_xor(value, lanes);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+
+// Launches never overlap here.
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void let_next_kernel_start() {}
+
+// Arithmetic
+
+DEVICE unsigned to_bits(float value) { return __builtin_bit_cast(unsigned, value); }
+DEVICE float from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
+DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
+DEVICE float abs(float x) { return __builtin_fabsf(x); }
+DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE float log2(float x) { return __builtin_amdgcn_logf(x); }
+DEVICE float tanh(float x) { return tanhf(x); }
+DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+// 16-bit values
+
+DEVICE float to_float(Bf16 value) { return from_bits(unsigned(value.bits) << 16); }
+DEVICE float to_float(Fp16 value) { return __builtin_bit_cast(_Float16, value.bits); }
+
+DEVICE unsigned pack(float first, float second, Fp16) {
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(unsigned, Pair{_Float16(first), _Float16(second)});
+}
+
+DEVICE unsigned pack(float first, float second, Bf16) {
+  auto rounded = [](float x) {
+    return x != x ? 0x7fffu : (to_bits(x) + 0x7fff + (to_bits(x) >> 16 & 1)) >> 16;
+  };
+  return rounded(first) | rounded(second) << 16;
+}
+
+// Memory
+
+DEVICE char* shared_memory() {
+  extern __shared__ __attribute__((aligned(16))) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+DEVICE void prefetch(const void*) {}
+
+DEVICE void store_global(void* global, Words<4> words) { *static_cast<Words<4>*>(global) = words; }
+
+// These cards have no asynchronous copy of this width, so it is immediate.
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  using Chunk = unsigned __attribute__((ext_vector_type(4), may_alias));
+  *static_cast<Chunk*>(shared) = valid ? *static_cast<const Chunk*>(global) : Chunk{};
+}
+
+DEVICE void commit_copies() {}
+
+template <int kPending>
+DEVICE void wait_for_copies() {}
+
+// The matrix instruction: D += A B, all 16x16. For lane l let x = l % 16 and g = l / 16. The lane's
+// input e is A[x][k] or B[k][x], and its accumulator r is D[row][x].
+//
+//            inputs  k                        accumulators  row
+//   gfx11    16      e, alike for both g      8             2r + g
+//   gfx12    8       8 (e / 4) + 4g + e % 4   8             8g + r
+//   CDNA     4       4g + e                   4             4g + r
+
+#if MATRIX != MATRIX_NONE
+#if MATRIX == MATRIX_GFX11
+#define MMA_FP16(a, b, d) __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, d)
+#define MMA_BF16(a, b, d) __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, d)
+#elif MATRIX == MATRIX_GFX12
+#define MMA_FP16(a, b, d) __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, d)
+#define MMA_BF16(a, b, d) __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, d)
+#else
+#define MMA_FP16(a, b, d) __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, d, 0, 0, 0)
+#define MMA_BF16(a, b, d) __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, d, 0, 0, 0)
+#endif
+
+// The compiler would otherwise put off a whole step's products until after all their reads, and
+// spill the operands. CDNA has the registers for that, and may want its sums in the other file.
+#if MATRIX == MATRIX_CDNA
+#define KEEP_IN_PLACE(sum)
+#else
+#define KEEP_IN_PLACE(sum) asm volatile("" : "+v"(sum))
+#endif
+
+using Sums = float __attribute__((ext_vector_type(256 / kWarpSize)));
+
+#define DEFINE_MMA_16X16X16(Type, Scalar, instruction)                                    \
+  template <int kWords>                                                                   \
+  DEVICE void mma_16x16x16(float* d, Words<kWords> a, Words<kWords> b, Type) {            \
+    using Inputs = Scalar __attribute__((ext_vector_type(2 * kWords)));                   \
+    Sums sum;                                                                             \
+    UNROLL for (int r = 0; r < 256 / kWarpSize; ++r) sum[r] = d[r];                       \
+    sum = instruction(__builtin_bit_cast(Inputs, a), __builtin_bit_cast(Inputs, b), sum); \
+    KEEP_IN_PLACE(sum);                                                                   \
+    UNROLL for (int r = 0; r < 256 / kWarpSize; ++r) d[r] = sum[r];                       \
+  }
+DEFINE_MMA_16X16X16(Fp16, _Float16, MMA_FP16)
+DEFINE_MMA_16X16X16(Bf16, short, MMA_BF16)
+#undef DEFINE_MMA_16X16X16
+#undef KEEP_IN_PLACE
+#undef MMA_FP16
+#undef MMA_BF16
+#endif
+
+}  // namespace gpu

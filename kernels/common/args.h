@@ -1,0 +1,45 @@
+// What every attention kernel receives. This file is public: the struct only ever grows at its end.
+#pragma once
+
+// Values of the macro DTYPE, the type of Q, K, V and the output.
+#define DTYPE_FP16 0
+#define DTYPE_BF16 1
+#define DTYPE_FP32 2
+
+// Values of the macro MASK.
+#define MASK_NONE 0
+#define MASK_BIAS 1       // added to the scores; has the inputs' type
+#define MASK_BIAS_FP32 2  // the same in fp32, beside 16-bit inputs
+#define MASK_BOOL 3       // one byte an element; nonzero means attend
+
+// In elements. A row's own elements are adjacent, and every row starts on a 16-byte boundary.
+struct RowStrides {
+  long long batch, head, row;
+};
+
+// In elements, and 0 along a broadcast dimension. A mask may have any strides and alignment.
+struct MaskStrides {
+  long long batch, head, row, key;
+};
+
+struct AttentionArgs {
+  const void* query;  // [batch, heads, q_len, HEAD_DIM]
+  const void* key;    // [batch, kv_heads, kv_len, HEAD_DIM]
+  const void* value;  // [batch, kv_heads, kv_len, V_HEAD_DIM]
+  void* output;       // [batch, heads, q_len, V_HEAD_DIM]; 0 in a row that sees no key
+  const void* mask;   // [batch, heads, q_len, kv_len], or null
+  float* lse;         // contiguous [batch, heads, q_len], natural log; null when not wanted
+  void* workspace;    // uninitialised scratch memory, or null
+
+  RowStrides query_strides, key_strides, value_strides, output_strides;
+  MaskStrides mask_strides;
+
+  int batch, heads, kv_heads, q_len, kv_len;  // each at least 1
+
+  // Query i sees key j if band_first <= j - i <= band_last. Causal masks, windows and their
+  // alignment all come to this; an open side is -q_len or kv_len.
+  int band_first, band_last;
+
+  float scale;    // above 0
+  float softcap;  // used where the macro SOFTCAP is 1
+};

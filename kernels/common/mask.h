@@ -1,0 +1,69 @@
+// The mask tensor that the macro MASK names: its elements, and the keys that padding leaves.
+#pragma once
+
+#include "common/band.h"
+
+#if MASK == MASK_BOOL
+using MaskElement = unsigned char;
+#elif MASK == MASK_BIAS_FP32
+using MaskElement = float;
+#else
+using MaskElement = Element;
+#endif
+
+// What an element adds to its score.
+DEVICE float mask_bias(unsigned char attend) { return attend ? 0.0f : minus_infinity(); }
+template <class T>
+DEVICE float mask_bias(T bias) {
+  return to_float(bias);
+}
+
+DEVICE const MaskElement* mask_row(const AttentionArgs& args, int batch, int head, int row) {
+  return static_cast<const MaskElement*>(args.mask) +
+         row_offset(args.mask_strides, batch, head, row);
+}
+
+DEVICE float mask_bias_at(const AttentionArgs& args, const MaskElement* row, int key) {
+  return mask_bias(row[key * args.mask_strides.key]);
+}
+
+// Whether every row is contiguous and starts on a multiple of `bytes`, a power of two.
+DEVICE bool mask_is_aligned(const AttentionArgs& args, int bytes) {
+  const MaskStrides& strides = args.mask_strides;
+  const unsigned long long steps =
+      (strides.batch | strides.head | strides.row) * sizeof(MaskElement);
+  return strides.key == 1 && (steps | reinterpret_cast<unsigned long long>(args.mask)) % bytes == 0;
+}
+
+// Narrows `keys` to those from the first to the last that a row of the mask leaves visible. With
+// mask_strides.row == 0, a padding mask, that holds for the whole head. A finite bias hides
+// nothing, however low it is. A whole warp calls this, and every lane gets the answer.
+DEVICE KeyRange trim_padding(const AttentionArgs& args, const MaskElement* row, KeyRange keys) {
+  if (keys.empty()) return keys;
+  constexpr int kReads = 8;  // a lane, in flight together
+  constexpr int kStride = kReads * kWarpSize;
+  int negated_first = -keys.end, last = keys.begin - 1;
+  auto look = [&](int start) {
+    UNROLL for (int i = 0; i < kReads; ++i) {
+      const int key =
+          lesser(greater(start + i * kWarpSize + lane_index(), keys.begin), keys.end - 1);
+      if (mask_bias_at(args, row, key) != minus_infinity()) {
+        negated_first = greater(negated_first, -key);
+        last = greater(last, key);
+      }
+    }
+  };
+  // Inwards from both ends, so that a row with little padding costs one round of reads.
+  for (KeyRange unread = keys; !unread.empty();) {
+    look(unread.begin);
+    look(unread.end - kStride);
+    negated_first = gpu::warp_max(negated_first);
+    last = gpu::warp_max(last);
+    if (-negated_first >= unread.begin + kStride)
+      unread.begin += kStride;
+    else if (last >= unread.end - kStride)
+      break;
+    if (last < unread.end - kStride) unread.end -= kStride;
+  }
+  return {-negated_first, last + 1};
+}

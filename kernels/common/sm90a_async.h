@@ -1,0 +1,148 @@
+// Hopper's barriers, tensor copies (TMA) and warp specialisation.
+#pragma once
+
+#include "common/gpu.h"
+
+namespace sm90a {
+
+// Completes a phase when its count of arrivals, and the bytes that they announced, have come.
+class Barrier {
+ public:
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives at this barrier's twin in a block of the cluster.
+  DEVICE void arrive_in_block(int rank) {
+    unsigned twin;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address()), "r"(rank));
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
+  }
+
+  DEVICE void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra.uni again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  DEVICE unsigned address() const { return gpu::shared_address(&state_); }
+
+ private:
+  unsigned long long state_;
+};
+
+// Makes initialised barriers visible to the copy engine and to every thread of the cluster.
+template <int kClusterBlocks>
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (kClusterBlocks > 1) {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
+}
+
+struct Corner {
+  int column, row, head, batch;
+};
+
+// A tensor's shape and a box's size, encoded by the host. Reads out of range give zero, and writes
+// out of range are dropped.
+class alignas(64) TensorMap {
+ public:
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+
+  // With several blocks, the box lands at the same address in each and tells each one's barrier.
+  template <int kBlocks>
+  DEVICE void load(void* shared, Corner from, const Barrier& landed) const {
+    const unsigned to = gpu::shared_address(shared);
+#define TMA_LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if constexpr (kBlocks == 1) {
+      asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(this),
+                   "r"(from.column), "r"(from.row), "r"(from.head), "r"(from.batch),
+                   "r"(landed.address())
+                   : "memory");
+    } else {
+      constexpr unsigned short kEveryBlock = (1 << kBlocks) - 1;
+      asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                   "l"(this), "r"(from.column), "r"(from.row), "r"(from.head), "r"(from.batch),
+                   "r"(landed.address()), "h"(kEveryBlock)
+                   : "memory");
+    }
+#undef TMA_LOAD
+  }
+
+  DEVICE void fetch_into_l2(Corner from) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this),
+                 "r"(from.column), "r"(from.row), "r"(from.head), "r"(from.batch));
+  }
+
+  // A whole warp calls this, and one lane acts.
+  DEVICE void store(Corner to, const void* shared) const {
+    asm volatile(
+        "{ .reg .pred chosen; elect.sync _|chosen, ~0;"
+        "@chosen cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], "
+        "[%5];"
+        "cp.async.bulk.commit_group; }" ::"l"(this),
+        "r"(to.column), "r"(to.row), "r"(to.head), "r"(to.batch), "r"(gpu::shared_address(shared))
+        : "memory");
+  }
+
+ private:
+  char encoded_[128];
+};
+
+// Waits until this thread's tensor stores have read their shared memory.
+DEVICE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Orders this thread's ordinary accesses to shared memory before the copy engine's.
+DEVICE void fence_before_copy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The reverse of gpu::load_matrices.
+DEVICE void store_matrices(void* shared_row, Words<4> m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   gpu::shared_address(shared_row)),
+               "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3])
+               : "memory");
+}
+
+// A numbered barrier of `threads` threads, some of which wait and some of which only signal.
+DEVICE void wait_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+DEVICE void signal_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Rounded on its own, never fused into a neighbouring sum.
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// One instruction, where the floating-point maximum of three takes two.
+DEVICE int max_of_three(int a, int b, int c) { return __vimax3_s32(a, b, c); }
+
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace sm90a

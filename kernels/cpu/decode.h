@@ -1,0 +1,190 @@
+// Attention for too few query rows to fill a vector. The lanes run along the head dimension, K and
+// V are read where they lie, and the threads share out the keys if there are too few heads.
+#pragma once
+
+#include "mask.h"
+#include "prefetch.h"
+#include "softmax.h"
+#include "threads.h"
+
+namespace cpu_attention {
+namespace {
+
+// The result of one row over some of the keys. All lanes of the softmax are alike.
+struct Partial {
+  Softmax softmax;
+  Floats output[kValueVectors] = {};
+
+  void merge(const Partial& other) {
+    const Floats shrink = softmax.raise(other.softmax.largest);
+    const Floats weight = exp(other.softmax.largest - softmax.origin());
+    softmax.sum += other.softmax.sum * weight;
+    for (int i = 0; i < kValueVectors; ++i)
+      output[i] = output[i] * shrink + other.output[i] * weight;
+  }
+
+  void store(const Row& row) const {
+    const Floats normaliser = softmax.normaliser();
+    for (int i = 0; i < kValueVectors; ++i) store_output(row.output, i, output[i] * normaliser);
+    if (row.lse) *row.lse = softmax.log_sum_exp(0);
+  }
+};
+
+constexpr int largest_divisor(int number, int limit) {
+  return number % limit == 0 ? limit : largest_divisor(number, limit - 1);
+}
+
+// Up to kRows query rows of one KV head.
+template <int kRows>
+class Strip {
+ public:
+  static long long per_head(const AttentionArgs& args) {
+    return ceil_div(Head::row_count(args), kRows);
+  }
+
+  Strip(const AttentionArgs& args, long long index)
+      : args_(args),
+        head_(args, index / per_head(args)),
+        row_count_(head_.find_rows(index % per_head(args) * kRows, kRows, rows_)) {}
+
+  // Attends to one of `parts` equal shares of the keys.
+  void attend(int part, int parts, Partial* partials) {
+    for (int row = 0; row < kRows; ++row) {
+      for (int i = 0; i < kKeyVectors; ++i) queries_[row][i] = load_factors(rows_[row].query, i);
+    }
+    const Keys all = trim_hidden(args_, rows_, row_count_, visible_to_any(rows_, row_count_));
+    if (all.empty()) return;
+    const int share = ceil_div(all.count(), parts);
+    const Keys own = all.within({all.begin + part * share, all.begin + (part + 1) * share});
+    for (int key = own.begin; key < own.end; key += NBATCH_FA) {
+      const Keys keys = trim_hidden(args_, rows_, row_count_, own.within({key, key + NBATCH_FA}));
+      if (keys.empty()) continue;
+      Floats shrink[kRows];
+      multiply_keys(keys);
+      for (int row = 0; row < kRows; ++row) {
+        shrink[row] = to_weights(scores_[row], partials[row].softmax, rows_[row], keys);
+      }
+      multiply_values(keys, shrink, partials);
+    }
+  }
+
+  void store(const Partial* partials) const {
+    for (int row = 0; row < row_count_; ++row) partials[row].store(rows_[row]);
+  }
+
+ private:
+  // Each product fetches ahead for the other: this one the block's values, that one the next keys.
+  NOT_INLINED void multiply_keys(Keys keys) {
+    for (int vector = 0; vector < ceil_div(keys.count(), kLanes); ++vector) {
+      Floats products[kRows][kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int index = min(keys.begin + vector * kLanes + lane, keys.end - 1);
+        const Element* key = head_.key(index);
+        prefetch_row<V_HEAD_DIM>(head_.value(index));
+        Floats sums[kRows] = {};
+        _Pragma("GCC unroll 8") for (int i = 0; i < kKeyVectors; ++i) {
+          const Floats factors = load_factors(key, i);
+          UNROLLED for (int row = 0; row < kRows; ++row) {
+            sums[row] = multiply_add(sums[row], factors, queries_[row][i]);
+          }
+        }
+        UNROLLED for (int row = 0; row < kRows; ++row) products[row][lane] = sums[row];
+      }
+      for (int row = 0; row < kRows; ++row) scores_[row][vector] = sum_each(products[row]);
+    }
+  }
+
+  // Turns one row's products into weights, and returns how much its output must shrink.
+  Floats to_weights(Floats* scores, Softmax& softmax, const Row& row, Keys keys) const {
+    const int vectors = ceil_div(keys.count(), kLanes);
+    const Keys visible = row.visible.within(keys);
+    const Floats hidden = broadcast(-kInfinity);
+    Floats largest = hidden;
+    for (int vector = 0; vector < vectors; ++vector) {
+      const int first = keys.begin + vector * kLanes;
+      const Ints key = first + lane_numbers(kEachLane);
+      Floats score = scores[vector] * args_.scale;
+      if (SOFTCAP) score = soft_cap(score, args_.softcap);
+      if (MASK != MASK_NONE) score = add_bias(score, load_bias(args_, row, first));
+      score = key < visible.begin ? hidden : score;
+      scores[vector] = key < visible.end ? score : hidden;
+      largest = max(scores[vector], largest);
+    }
+    largest = across_lanes(largest, [](Floats a, Floats b) { return max(a, b); });
+    const Floats shrink = softmax.raise(largest), origin = softmax.origin();
+    Floats sum = {};
+    for (int vector = 0; vector < vectors; ++vector) {
+      sum += scores[vector] = exp(scores[vector] - origin);
+    }
+    softmax.sum += across_lanes(sum, [](Floats a, Floats b) { return a + b; });
+    return shrink;
+  }
+
+  NOT_INLINED void multiply_values(Keys keys, const Floats* shrink, Partial* partials) const {
+    constexpr int kWidth = largest_divisor(kValueVectors, kRegisters * 3 / 4 / kRows);
+    for (int first = 0; first < kValueVectors; first += kWidth) {
+      Floats sums[kRows][kWidth];
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        UNROLLED for (int i = 0; i < kWidth; ++i) sums[row][i] = Floats{};
+      }
+      for (int key = 0; key < keys.count(); ++key) {
+        const Element* value = head_.value(keys.begin + key);
+        if (first == 0) prefetch_row<HEAD_DIM>(head_.key(min(keys.end + key, args_.kv_len - 1)));
+        UNROLLED for (int i = 0; i < kWidth; ++i) {
+          const Floats values = load_values(value, first + i);
+          UNROLLED for (int row = 0; row < kRows; ++row) {
+            sums[row][i] += values * reinterpret_cast<const float*>(scores_[row])[key];
+          }
+        }
+      }
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        Floats* output = partials[row].output + first;
+        UNROLLED for (int i = 0; i < kWidth; ++i) output[i] =
+            output[i] * shrink[row] + sums[row][i];
+      }
+    }
+  }
+
+  const AttentionArgs& args_;
+  const Head head_;
+  Row rows_[kRows];
+  const int row_count_;
+  Floats queries_[kRows][kKeyVectors];
+  Floats scores_[kRows][NBATCH_FA / kLanes];
+};
+
+template <int kRows>
+NOT_INLINED void attend_in_strips(const AttentionArgs& args, int threads) {
+  constexpr int kMaxTasks = 64;         // whose partial results wait on this thread's stack
+  constexpr int kMinKeysPerPart = 128;  // fewer take less time than merging them does
+  const long long strips = Strip<kRows>::per_head(args) * args.batch * args.kv_heads;
+  int parts = 1;
+  while (strips * parts % threads && strips * (parts + 1) <= kMaxTasks &&
+         (parts + 1) * kMinKeysPerPart <= args.kv_len) {
+    ++parts;
+  }
+
+  struct Result {
+    Partial rows[kRows];
+  };
+  alignas(Result) char waiting[kMaxTasks][sizeof(Result)];
+  for_each_task(strips * parts, threads, [&](long long task) {
+    Strip<kRows> strip(args, task / parts);
+    Result result;
+    strip.attend(task % parts, parts, result.rows);
+    if (parts == 1) return strip.store(result.rows);
+    __builtin_memcpy(waiting[task], &result, sizeof result);
+  });
+  if (parts == 1) return;
+  for (int strip = 0; strip < strips; ++strip) {
+    Result total;
+    for (int part = 0; part < parts; ++part) {
+      const Result result = read<Result>(waiting[strip * parts + part]);
+      for (int row = 0; row < kRows; ++row) total.rows[row].merge(result.rows[row]);
+    }
+    Strip<kRows>(args, strip).store(total.rows);
+  }
+}
+
+}  // namespace
+}  // namespace cpu_attention

@@ -1,0 +1,45 @@
+// Shares tasks among threads. Which thread runs a task never changes its result.
+#pragma once
+
+#include "vector.h"
+
+namespace cpu_attention {
+namespace {
+
+// Hands out runs of neighbouring tasks, which share data. The runs get shorter towards the end, so
+// that the threads finish together.
+class TaskQueue {
+ public:
+  TaskQueue(long long count, int threads) : count_(count), shares_(4LL * threads) {}
+
+  bool take(long long& first, long long& end) {
+    first = __atomic_load_n(&next_, __ATOMIC_RELAXED);
+    do {
+      if (first == count_) return false;
+      end = first + max((count_ - first) / shares_, 1LL);
+    } while (!__atomic_compare_exchange_n(&next_, &first, end, true, __ATOMIC_RELAXED,
+                                          __ATOMIC_RELAXED));
+    return true;
+  }
+
+ private:
+  const long long count_, shares_;
+  long long next_ = 0;
+};
+
+// The team is always OpenMP's whole pool, which is PyTorch's too, and those beyond `threads` stay
+// idle: libgomp ends the threads that a smaller team leaves out, and has to start them again.
+template <typename Task>
+void for_each_task(long long count, int threads, const Task& task) {
+  TaskQueue queue(count, threads);
+  int joined = 0;
+#pragma omp parallel if (threads > 1 && count > 1)
+  if (__atomic_fetch_add(&joined, 1, __ATOMIC_RELAXED) < threads) {
+    for (long long index, end; queue.take(index, end);) {
+      for (; index < end; ++index) task(index);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cpu_attention

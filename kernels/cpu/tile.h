@@ -1,0 +1,213 @@
+// Attention for many query rows. A task is a tile of TILE_Q rows, one in each lane of its vectors.
+#pragma once
+
+#include "mask.h"
+#include "products.h"
+#include "softmax.h"
+#include "threads.h"
+
+namespace cpu_attention {
+namespace {
+
+static_assert(TILE_Q % 16 == 0);
+
+// Where a task's rows are.
+struct TileRows {
+  static long long per_head(const AttentionArgs& args) {
+    return ceil_div(Head::row_count(args), TILE_Q);
+  }
+
+  static long long tasks(const AttentionArgs& args) {
+    return per_head(args) * args.batch * args.kv_heads;
+  }
+
+  // A head's tiles go backwards, so that under a causal mask the threads end on the shortest.
+  TileRows(const AttentionArgs& args, long long task)
+      : head(args, task / per_head(args)),
+        count(head.find_rows((per_head(args) - 1 - task % per_head(args)) * TILE_Q, TILE_Q, rows)),
+        visible(visible_to_any(rows, count)) {}
+
+  Keys block_from(int key) const { return visible.within({key, key + NBATCH_FA}); }
+
+  const Head head;
+  Row rows[TILE_Q];
+  const int count;
+  const Keys visible;
+};
+
+class Tile {
+ public:
+  Tile(const AttentionArgs& args, long long task)
+      : args_(args), task_(task), own_(args, task), vectors_(ceil_div(own_.count, kLanes)) {}
+
+  void attend() {
+    for (int vector = 0; vector < vectors_; ++vector) start(vector);
+    for (int key = own_.visible.begin; key < own_.visible.end; key += NBATCH_FA) {
+      const Keys keys = trim_hidden(args_, own_.rows, own_.count, own_.block_from(key));
+      if (keys.empty()) continue;
+      block_.load(own_.head, keys);
+      look_ahead(key + NBATCH_FA);
+      prefetcher_.spread_over(ceil_div(vectors_, Q_VECTORS) * (keys.count() + V_HEAD_DIM) / TILES);
+      for (int vector = 0; vector < vectors_; vector += Q_VECTORS) {
+        step(vector, min(Q_VECTORS, vectors_ - vector), keys);
+      }
+    }
+    for (int vector = 0; vector < vectors_; ++vector) finish(vector);
+  }
+
+ private:
+  static constexpr int kVectors = TILE_Q / kLanes;
+
+  // Takes the loaded block into `vectors` vectors of rows.
+  void step(int vector, int vectors, Keys loaded) {
+    Keys keys = visible_to_any(rows_of(vector), vectors * kLanes).within(loaded);
+    if (keys.empty()) return;
+    const int first = (keys.begin - loaded.begin) / TILES * TILES;
+    keys.begin = loaded.begin + first;
+    const int count = round_up(keys.count(), TILES);
+
+    Floats shrink[Q_VECTORS];
+    with_constant(vectors, [&](auto width) {
+      multiply_keys<width>(block_.keys_from(first), count, queries_ + vector, args_.scale, scores_,
+                           prefetcher_);
+    });
+    for (int v = 0; v < vectors; ++v) {
+      if (SOFTCAP) apply_cap(scores_[v], count);
+      if (MASK != MASK_NONE) apply_mask(scores_[v], rows_of(vector + v), keys);
+      apply_band(scores_[v], vector + v, keys, count);
+      shrink[v] = to_weights(scores_[v], softmax_[vector + v], count);
+    }
+    with_constant(vectors, [&](auto width) {
+      multiply_values<width>(block_.values_from(first), count, scores_, shrink, outputs_ + vector,
+                             prefetcher_);
+    });
+  }
+
+  // Lists the next block for prefetching. After the last, it is the next task's first.
+  void look_ahead(int key) {
+    prefetcher_.clear();
+    if (key < own_.visible.end) return list_block(own_, own_.block_from(key));
+    for (int row = 0; row < own_.count; ++row) prefetcher_.add(own_.rows[row].output, V_HEAD_DIM);
+    if (task_ + 1 == TileRows::tasks(args_)) return;
+    const TileRows next(args_, task_ + 1);
+    for (int row = 0; row < next.count; ++row) prefetcher_.add(next.rows[row].query, HEAD_DIM);
+    list_block(next, next.block_from(next.visible.begin));
+  }
+
+  void list_block(const TileRows& tile, Keys keys) {
+    if (keys.empty()) return;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      prefetcher_.add(tile.head.key(key), HEAD_DIM);
+      prefetcher_.add(tile.head.value(key), V_HEAD_DIM);
+    }
+    if (MASK == MASK_NONE || args_.mask_strides.key != 1) return;
+    for (int row = 0, rows = distinct_mask_rows(args_, tile.count); row < rows; ++row) {
+      prefetcher_.add(tile.rows[row].mask + keys.begin, keys.count());
+    }
+  }
+
+  void start(int vector) {
+    const Row* rows = rows_of(vector);
+    for (int i = 0; i < kKeyVectors; ++i) {
+      Floats square[kLanes];
+      UNROLLED for (int n = 0; n < kLanes; ++n) square[n] = load_factors(rows[n].query, i);
+      transpose(square);
+      UNROLLED for (int n = 0; n < kLanes; ++n) queries_[vector][i * kLanes + n] = square[n];
+    }
+    for (Floats& column : outputs_[vector]) column = Floats{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      begins_[vector][lane] = rows[lane].visible.begin;
+      ends_[vector][lane] = rows[lane].visible.end;
+    }
+  }
+
+  void apply_cap(Floats* scores, int count) const {
+    const float cap = args_.softcap;
+    for (int key = 0; key < count; ++key) scores[key] = soft_cap(scores[key], cap);
+  }
+
+  void apply_mask(Floats* scores, const Row* rows, Keys keys) const {
+    const bool shared = distinct_mask_rows(args_, kLanes) == 1;
+    for (int key = keys.begin; key < keys.end; key += kLanes, scores += kLanes) {
+      if (shared) {
+        const Floats bias = load_bias(args_, rows[0], key);
+        for (int n = 0; n < kLanes; ++n) scores[n] = add_bias(scores[n], broadcast(bias[n]));
+      } else {
+        Floats square[kLanes];
+        UNROLLED for (int n = 0; n < kLanes; ++n) square[n] = load_bias(args_, rows[n], key);
+        transpose(square);
+        UNROLLED for (int n = 0; n < kLanes; ++n) scores[n] = add_bias(scores[n], square[n]);
+      }
+    }
+  }
+
+  // Also hides the scores past the last key, which only fill up a register tile.
+  void apply_band(Floats* scores, int vector, Keys keys, int count) const {
+    const Ints begins = begins_[vector] - keys.begin;
+    const Ints ends = min(ends_[vector], Ints{} + keys.end) - keys.begin;
+    const Floats hidden = broadcast(-kInfinity);
+    for (int key = 0; key < min(begins[kLanes - 1], count); ++key) {
+      scores[key] = key < begins ? hidden : scores[key];
+    }
+    for (int key = max(ends[0], 0); key < count; ++key) {
+      scores[key] = key < ends ? scores[key] : hidden;
+    }
+  }
+
+  // Turns scores into weights, packed as factors, and returns how much the output must shrink.
+  static Floats to_weights(Floats* scores, Softmax& softmax, int count) {
+    Floats even = scores[0], odd = scores[1];
+    for (int key = 2; key < count; key += 2) {
+      even = max(scores[key], even);
+      odd = max(scores[key + 1], odd);
+    }
+    const Floats shrink = softmax.raise(max(even, odd)), origin = softmax.origin();
+    Floats sum = {};
+    for (int step = 0; step < count / kPerFactor; ++step) {
+      Floats weights[kPerFactor];
+      UNROLLED for (int part = 0; part < kPerFactor; ++part) {
+        sum += weights[part] = exp(scores[step * kPerFactor + part] - origin);
+      }
+      scores[step] = to_factors(weights);
+    }
+    softmax.sum += sum;
+    return shrink;
+  }
+
+  // The rows that repeat the last real one write its result again.
+  void finish(int vector) const {
+    const Row* rows = rows_of(vector);
+    const Floats normaliser = softmax_[vector].normaliser();
+    for (int i = 0; i < kValueVectors; ++i) {
+      Floats square[kLanes];
+      UNROLLED for (int n = 0; n < kLanes; ++n) {
+        square[n] = outputs_[vector][i * kLanes + n] * normaliser;
+      }
+      transpose(square);
+      UNROLLED for (int n = 0; n < kLanes; ++n) store_output(rows[n].output, i, square[n]);
+    }
+    if (!args_.lse) return;
+    for (int lane = 0; lane < kLanes; ++lane) *rows[lane].lse = softmax_[vector].log_sum_exp(lane);
+  }
+
+  const Row* rows_of(int vector) const { return own_.rows + vector * kLanes; }
+
+  const AttentionArgs& args_;
+  const long long task_;
+  const TileRows own_;
+  const int vectors_;
+  Ints begins_[kVectors], ends_[kVectors];
+  Softmax softmax_[kVectors];
+  QueryColumns queries_[kVectors];
+  OutputColumns outputs_[kVectors];
+  ScoreColumns scores_[Q_VECTORS];
+  Block block_;
+  Prefetcher prefetcher_;
+};
+
+inline void attend_in_tiles(const AttentionArgs& args, int threads) {
+  for_each_task(TileRows::tasks(args), threads, [&](long long task) { Tile(args, task).attend(); });
+}
+
+}  // namespace
+}  // namespace cpu_attention

@@ -1,0 +1,71 @@
+// Divides the output by the softmax's sums and writes it.
+#pragma once
+
+#include "hopper/softmax.h"
+
+// Word i holds accumulators 2i and 2i + 1.
+DEVICE unsigned output_word(const Output& output, const float (&inverse)[2], int word) {
+  if (word >= V_HEAD_DIM / 4) return 0;
+  const float factor = inverse[word % 2];
+  return gpu::pack(output[2 * word] * factor, output[2 * word + 1] * factor, Element{});
+}
+
+#if STAGED_OUTPUT
+// Through the warp's own buffer, which TMA empties while the warp goes on.
+DEVICE void store_rows(const AttentionArgs&, const sm90a::TensorMap& map, const Share& share,
+                       const Output& output, const float (&inverse)[2]) {
+  OutputPanels& staged = shared().outputs[uniform(warp_index()) - 4];
+  sm90a::wait_for_store_reads();
+  gpu::sync_warp();
+  UNROLL for (int column = 0; column < V_HEAD_DIM; column += 16) {
+    Words<4> words;
+    UNROLL for (int i = 0; i < 4; ++i) words.at[i] = output_word(output, inverse, column / 4 + i);
+    sm90a::store_matrices(staged.at(lane_index() % 16, column + lane_index() / 16 * 8), words);
+  }
+  sm90a::fence_before_copy();
+  gpu::sync_warp();
+  sm90a::Corner corner{0, share.warp_row, share.tile().head, share.tile().batch};
+  UNROLL for (; corner.column < V_HEAD_DIM; corner.column += staged.kWidth) {
+    map.store(corner, staged.bytes + staged.offset(0, corner.column));
+  }
+}
+#else
+// Straight from registers. Neighbouring lanes swap a word, so that four lanes fill a sector.
+DEVICE void store_rows(const AttentionArgs& args, const sm90a::TensorMap&, const Share& share,
+                       const Output& output, const float (&inverse)[2]) {
+  const bool odd = lane_index() % 2;
+  const int first_column = odd * 8 + lane_index() % 4 / 2 * 4;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int row = share.warp_row + lane_row(half);
+    Element* target = static_cast<Element*>(args.output) + first_column +
+                      row_offset(args.output_strides, share.tile().batch, share.tile().head, row);
+    UNROLL for (int column = 0; column < V_HEAD_DIM; column += 16) {
+      const unsigned left = output_word(output, inverse, column / 4 + half);
+      const unsigned right = output_word(output, inverse, column / 4 + half + 2);
+      const unsigned swapped = gpu::shuffle_xor(int(odd ? left : right), 1);
+      if (row < args.q_len && (column + 8 < V_HEAD_DIM || !odd)) {
+        *reinterpret_cast<Words<2>*>(target + column) = {odd ? swapped : left,
+                                                         odd ? right : swapped};
+      }
+    }
+  }
+}
+#endif
+
+DEVICE void write_result(const AttentionArgs& args, const sm90a::TensorMap& map, const Share& share,
+                         const Output& output, const RowTotals& totals) {
+  if (share.warp_row < 0 || share.warp_row >= args.q_len) return;
+  float inverse[2];
+  UNROLL for (int half = 0; half < 2; ++half) {
+    float sum = totals.lane_sum[half];
+    sum += gpu::shuffle_xor(sum, 1);
+    sum += gpu::shuffle_xor(sum, 2);
+    inverse[half] = sum == 0 ? 0.0f : gpu::reciprocal(sum);
+    const int row = share.warp_row + lane_row(half);
+    if (args.lse && lane_column() == 0 && row < args.q_len) {
+      const long long head = 1LL * share.tile().batch * args.heads + share.tile().head;
+      args.lse[head * args.q_len + row] = totals.maximum[half] + gpu::log2(sum) * kLn2;
+    }
+  }
+  store_rows(args, map, share, output, inverse);
+}

@@ -1,0 +1,138 @@
+// Joins a team's warps and writes their rows in whole chunks: to the output or, where the keys are
+// split between blocks, to the workspace. It takes over all the shared memory.
+#pragma once
+
+#include "mma/softmax.h"
+
+class Epilogue {
+ public:
+  DEVICE Epilogue(const AttentionArgs& args, const Work& work)
+      : args_(args), work_(work), partials_(args, work.splits()) {}
+
+  DEVICE void write(Output& output, const Softmax& softmax) const {
+    gpu::wait_for_copies<0>();
+    gpu::sync_block();
+    normalise(output, softmax);
+    UNROLL for (int m = 0; m < kRowTiles; ++m) {
+      UNROLL for (int slice = 0; slice < kValueSlices; ++slice) {
+        if (m + slice > 0) sync_writers();
+        stage(output, m, slice * kValueWidth);
+        sync_writers();
+        if (work_.splits() == 1) {
+          drain<false>(m, slice * kValueWidth);
+        } else {
+          drain<true>(m, slice * kValueWidth);
+        }
+      }
+    }
+  }
+
+ private:
+  using Weight = Partials::Weight;
+  static constexpr int kPitch = kValueWidth + 8;  // floats; keeps a tile's rows in different banks
+  static constexpr int kWriters = BLOCK_HEADS * kTeamWarps;  // adjacent warps with the same rows
+
+  DEVICE static void sync_writers() { kWriters == 1 ? gpu::sync_warp() : gpu::sync_block(); }
+
+  // Each warp stages 16 rows of a slice. After them all come the warps' Weights.
+  DEVICE static float* staged_row(int warp, int row) {
+    return reinterpret_cast<float*>(gpu::shared_memory()) + (warp * 16 + row) * kPitch;
+  }
+  DEVICE static Weight& staged_weight(int rank, int tile_row) {
+    Weight* weights = reinterpret_cast<Weight*>(staged_row(kWarps, 0));
+    return weights[(warp_head() * kTeamWarps + rank) * TILE_Q + tile_row];
+  }
+
+  DEVICE long long flat(int head, int tile_row) const {
+    const Query at = work_.query(tile_row);
+    return flat_row(args_, work_.batch, work_.query_head(head) + at.head, at.row);
+  }
+
+  // Scales the warp's output so that the team's only have to be added, and writes the rows' sums.
+  DEVICE void normalise(Output& output, const Softmax& softmax) const {
+    Weight own[kRows];
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      own[i] = softmax.total(i);
+      if (kTeamWarps > 1 && row_lane() == 0) staged_weight(rank_in_team(), block_row(i)) = own[i];
+    }
+    if (kTeamWarps > 1) gpu::sync_block();
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      const Weight total = kTeamWarps > 1 ? team_total(block_row(i)) : own[i];
+      float factor = work_.splits() == 1 ? inverse_or_zero(total.sum) : 1.0f;
+      if (kTeamWarps > 1) factor *= relative_weight(own[i].reference, total.reference);
+      UNROLL for (int j = 0; j < Output::kColumns; ++j) output(i, j) *= factor;
+      if (work_.splits() > 1 || args_.lse) write_total(block_row(i), total);
+    }
+  }
+
+  DEVICE static Weight team_total(int tile_row) {
+    Weight total{minus_infinity(), 0};
+    UNROLL for (int rank = 0; rank < kTeamWarps; ++rank) {
+      total.reference = gpu::max(total.reference, staged_weight(rank, tile_row).reference);
+    }
+    UNROLL for (int rank = 0; rank < kTeamWarps; ++rank) {
+      const Weight part = staged_weight(rank, tile_row);
+      total.sum += part.sum * relative_weight(part.reference, total.reference);
+    }
+    return total;
+  }
+
+  DEVICE void write_total(int tile_row, Weight total) const {
+    if (rank_in_team() != 0 || row_lane() != 0 || !work_.has(tile_row)) return;
+    const long long row = flat(warp_head(), tile_row);
+    if (work_.splits() == 1) {
+      args_.lse[row] = log_sum_exp(total.reference, total.sum);
+    } else {
+      partials_.weight(row, work_.split()) = total;
+    }
+  }
+
+  DEVICE static void stage(Output& output, int m, int first_column) {
+    UNROLL for (int n = 0; n < kValueWidth / 16; ++n) {
+      UNROLL for (int c = 0; c < kLaneColumns; c += kAdjacentColumns) {
+        // Leaving the padding out here lets the compiler drop the products that made it.
+        if (first_column + 16 * n + column_of(0, c) >= V_HEAD_DIM) continue;
+        const float* tile = output.tile[m][first_column / 16 + n];
+        UNROLL for (int r = 0; r < kLaneRows; ++r) {
+          float* target = staged_row(warp_index(), lane_row(r)) + 16 * n + column_of(row_lane(), c);
+          store_floats<kAdjacentColumns>(target, tile + register_of(r, c));
+        }
+      }
+    }
+  }
+
+  template <bool kToWorkspace>
+  DEVICE void drain(int m, int first_column) const {
+    constexpr int kHeadChunks = kValueWidth / kChunk, kRowChunks = BLOCK_HEADS * kHeadChunks;
+    constexpr int kThreads = kWriters * kWarpSize;
+    UNROLL for (int pass = 0; pass < ceil_div(16 * kRowChunks, kThreads); ++pass) {
+      const unsigned chunk = unsigned(gpu::thread_index()) % kThreads + pass * kThreads;
+      const int row = chunk / kRowChunks, head = chunk / kHeadChunks % BLOCK_HEADS;
+      const int tile_row = warp_first_row() + 16 * m + row;
+      const int staged_column = chunk % kHeadChunks * kChunk, column = first_column + staged_column;
+      if (row >= 16 || !work_.has(tile_row) || column >= V_HEAD_DIM) continue;
+      float sum[kChunk];
+      team_sum(sum, head, row, staged_column);
+      if constexpr (kToWorkspace) {
+        store_floats<kChunk>(partials_.output(flat(head, tile_row), work_.split()) + column, sum);
+      } else {
+        const auto rows =
+            work_.query_rows(static_cast<Element*>(args_.output), args_.output_strides, head);
+        gpu::store_global(rows[work_.query(tile_row)] + column, pack_floats<kChunk, Element>(sum));
+      }
+    }
+  }
+
+  DEVICE static void team_sum(float* sum, int head, int row, int column) {
+    const int first_warp = team_index() * kWriters + head * kTeamWarps;
+    UNROLL for (int rank = 0; rank < kTeamWarps; ++rank) {
+      float part[kChunk];
+      load_floats<kChunk>(part, staged_row(first_warp + rank, row) + column);
+      UNROLL for (int i = 0; i < kChunk; ++i) sum[i] = rank == 0 ? part[i] : sum[i] + part[i];
+    }
+  }
+
+  const AttentionArgs& args_;
+  const Work& work_;
+  Partials partials_;
+};

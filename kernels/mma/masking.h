@@ -1,0 +1,132 @@
+// All that happens to the scores between the product and the softmax: cap, mask and band.
+#pragma once
+
+#include "mma/matrix.h"
+#include "mma/scheduler.h"
+
+constexpr bool kHasBias = MASK == MASK_BIAS || MASK == MASK_BIAS_FP32;
+
+// A lane's elements of the mask for one step, read straight into registers a step ahead.
+class MaskReader {
+ public:
+  DEVICE MaskReader(const AttentionArgs& args, const Work& work)
+      : aligned_(mask_is_aligned(args, alignof(Run))) {
+    UNROLL for (int i = 0; i < kRows; ++i) rows_[i] = work.mask_row(args, block_row(i));
+  }
+
+  DEVICE void prefetch(const AttentionArgs& args, int step_key) const {
+    if (!is_wide(args, step_key)) return;
+    for_each_run(step_key, [&](int i, int, int key) { gpu::prefetch(rows_[i] + key); });
+  }
+
+  DEVICE void fetch(const AttentionArgs& args, int step_key) {
+    if (is_wide(args, step_key)) {
+      for_each_run(step_key, [&](int i, int run, int key) {
+        runs_[i][run] = *reinterpret_cast<const Run*>(rows_[i] + key);
+      });
+    } else {
+      for_each_run(step_key,
+                   [&](int i, int run, int key) { runs_[i][run] = gather(args, rows_[i], key); });
+    }
+  }
+
+  DEVICE float apply(float score, float scale, int i, int j) const {
+    const unsigned* words = runs_[i][j / kRun].at;
+#if MASK == MASK_BOOL
+    return words[j % kRun / 4] & 0xffu << j % 4 * 8 ? score : minus_infinity();
+#else
+    return gpu::fma(score, scale, unpack<MaskElement>(words, j % kRun));
+#endif
+  }
+
+ private:
+  static constexpr int kPerWord = 4 / sizeof(MaskElement);
+  using Run = Words<kRun / kPerWord>;
+
+  DEVICE static unsigned bits(unsigned char element) { return element; }
+  DEVICE static unsigned bits(float element) { return gpu::to_bits(element); }
+  DEVICE static unsigned bits(Half element) { return element.bits; }
+
+  DEVICE bool is_wide(const AttentionArgs& args, int step_key) const {
+    return aligned_ && step_key + NBATCH_FA <= args.kv_len;
+  }
+
+  template <class Visit>
+  DEVICE static void for_each_run(int step_key, Visit visit) {
+    const int first = step_key + warp_first_key() + key_of(row_lane(), 0);
+    UNROLL for (int run = 0; run < Scores::kColumns / kRun; ++run) {
+      UNROLL for (int i = 0; i < kRows; ++i) visit(i, run, first + key_of(0, run * kRun));
+    }
+  }
+
+  // For any strides and alignment. Keys past the end read the last; the band hides them.
+  DEVICE static Run gather(const AttentionArgs& args, const MaskElement* row, int key) {
+    Run run{};
+    UNROLL for (int e = 0; e < kRun; ++e) {
+      const unsigned nearest = lesser(key + e, args.kv_len - 1);
+      const unsigned value = bits(row[nearest * args.mask_strides.key]);
+      run.at[e / kPerWord] |= value << e % kPerWord * (32 / kPerWord);
+    }
+    return run;
+  }
+
+  bool aligned_;
+  const MaskElement* rows_[kRows];
+  Run runs_[kRows][Scores::kColumns / kRun];
+};
+
+class Masking {
+ public:
+  DEVICE Masking(const AttentionArgs& args, const Work& work) : reader_(args, work) {}
+
+  DEVICE void prefetch(const AttentionArgs& args, const Work& work) const {
+    if (MASK != MASK_NONE) reader_.prefetch(args, work.keys.begin);
+  }
+
+  DEVICE void start(const AttentionArgs& args, const Work& work) {
+    const int first = work.nearest_query(warp_first_row()).row;
+    const int last = work.nearest_query(warp_first_row() + kRowTiles * 16 - 1).row;
+    open_ = keys_seen_by_all(args, first, last).within(work.keys);
+    if (MASK != MASK_NONE) reader_.fetch(args, work.keys.begin);
+  }
+
+  // What the scores still have to be multiplied by after `apply`. The softmax does it for free.
+  DEVICE static float scale_left(const AttentionArgs& args) {
+    return SOFTCAP || kHasBias ? 1.0f : args.scale;
+  }
+
+  DEVICE void apply(const AttentionArgs& args, const Work& work, Scores& scores, int step_key) {
+    const float scale = SOFTCAP ? 1.0f : args.scale;
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      UNROLL for (int j = 0; j < Scores::kColumns; ++j) {
+        float& score = scores(i, j);
+        if (SOFTCAP) score = args.softcap * gpu::tanh(score * (args.scale / args.softcap));
+        if (MASK != MASK_NONE) score = reader_.apply(score, scale, i, j);
+      }
+    }
+    if (MASK != MASK_NONE && !work.one_step && step_key + NBATCH_FA < work.keys.end) {
+      reader_.fetch(args, step_key + NBATCH_FA);
+    }
+    const int first = step_key + warp_first_key();
+    if (first < open_.begin) hide_beyond_edge<true>(args, work, scores, first);
+    if (first + kKeyTiles * 16 > open_.end) hide_beyond_edge<false>(args, work, scores, first);
+  }
+
+ private:
+  template <bool kLeft>
+  DEVICE static void hide_beyond_edge(const AttentionArgs& args, const Work& work, Scores& scores,
+                                      int warp_key) {
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      const KeyRange seen =
+          keys_seen_by(args, work.nearest_query(block_row(i)).row).within(work.keys);
+      const int edge =
+          (kLeft ? seen.begin : greater(seen.end, 0)) - warp_key - key_of(row_lane(), 0);
+      UNROLL for (int j = 0; j < Scores::kColumns; ++j) {
+        if (kLeft ? key_of(0, j) < edge : key_of(0, j) >= edge) scores(i, j) = minus_infinity();
+      }
+    }
+  }
+
+  MaskReader reader_;
+  KeyRange open_;  // what all the warp's rows see
+};

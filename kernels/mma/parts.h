@@ -1,0 +1,58 @@
+// Values as the matrix units take them: one 16-bit part or, for fp32, a part and a remainder.
+#pragma once
+
+#include "mma/matrix.h"
+
+constexpr int kHigh = 0, kLow = 1;
+
+// A 16x16 factor of a product.
+struct Factor {
+  Operand part[kParts];
+};
+
+template <int kCount>
+struct Rounded {
+  DEVICE explicit Rounded(const float* values) {
+    UNROLL for (int i = 0; i < kCount / 2; ++i) {
+      const float first = values[2 * i], second = values[2 * i + 1];
+      const unsigned high = part[kHigh].at[i] = gpu::pack(first, second, Half{});
+      if constexpr (kParts == 2) {
+        part[kLow].at[i] =
+            gpu::pack(first - unpack<Half>(&high, 0), second - unpack<Half>(&high, 1), Half{});
+      }
+    }
+  }
+
+  Words<kCount / 2> part[kParts];
+};
+
+DEVICE Factor as_factor(const float* accumulator) {
+  const Rounded<kLaneValues> rounded(accumulator);
+  Factor factor;
+  UNROLL for (int p = 0; p < kParts; ++p) factor.part[p] = as_left(rounded.part[p]);
+  return factor;
+}
+
+// The power of two that puts a tile's largest fp32 value in [2^14, 2^15), where fp16 has room
+// below it for 22 bits of every value that matters.
+struct Scaling {
+  DEVICE explicit Scaling(float largest) {
+    const int exponent = lesser(greater(int(gpu::to_bits(largest) >> 23), 15), 254);
+    factor = gpu::from_bits((254 + 14 - exponent) << 23);
+    inverse = gpu::from_bits((exponent - 14) << 23);
+  }
+
+  float factor, inverse;
+};
+
+// The largest of the threads' values, none of them negative. It holds one barrier, and there must
+// be another before the next call.
+constexpr int kMaximaBytes = kParts == 2 ? 128 : 0;
+DEVICE float block_max(float value) {
+  int* maxima = reinterpret_cast<int*>(gpu::shared_memory());
+  int bits = gpu::warp_max(int(gpu::to_bits(value)));
+  if (lane_index() == 0) maxima[warp_index()] = bits;
+  gpu::sync_block();
+  UNROLL for (int warp = 0; warp < kWarps; ++warp) bits = greater(bits, maxima[warp]);
+  return gpu::from_bits(bits);
+}

@@ -1,0 +1,62 @@
+// The block's rows of Q: in shared memory and, with Q_IN_REGISTERS, in registers as well.
+#pragma once
+
+#include "mma/pipeline.h"
+
+class QueryTile {
+ public:
+  DEVICE QueryTile(const AttentionArgs& args, const Work& work)
+      : rows_(work.query_rows(static_cast<const Element*>(args.query) + StagedQuery::column(),
+                              args.query_strides, StagedQuery::head())),
+        staged_{gpu::shared_memory() + kQueryOffset} {}
+
+  DEVICE void prefetch(const Work& work) const {
+    for_each_chunk(work, [](int, const Element* source, bool valid) {
+      if (valid) gpu::prefetch(source);
+    });
+  }
+
+  // These copies must be older than the pipeline's.
+  DEVICE void start(const Work& work) {
+    for_each_chunk(work, [&](int pass, const Element* source, bool valid) {
+      gpu::copy_async(staged_.landing(pass), source, valid);
+    });
+    gpu::commit_copies();
+  }
+
+  DEVICE void wait() {
+    if (!Q_IN_REGISTERS && kParts == 1) return;  // the wait for the first keys covers Q too
+    gpu::wait_for_copies<Pipeline::kAhead>();
+    staged_.publish([] {});
+    if (!Q_IN_REGISTERS) return;
+    UNROLL for (int m = 0; m < kRowTiles; ++m) {
+      UNROLL for (int k = 0; k < kKeyDim / 16; ++k) held_[m][k] = load(m, k);
+    }
+  }
+
+  DEVICE Factor factor(int m, int k) const { return Q_IN_REGISTERS ? held_[m][k] : load(m, k); }
+  DEVICE float unit() const { return staged_.unit; }
+
+ private:
+  template <class Visit>
+  DEVICE void for_each_chunk(const Work& work, Visit visit) const {
+    const bool in_head = HEAD_DIM == kKeyDim || StagedQuery::column() < HEAD_DIM;
+    UNROLL for (int pass = 0; pass < StagedQuery::kPasses; ++pass) {
+      const int row = StagedQuery::row(pass);
+      if (StagedQuery::takes_part(pass))
+        visit(pass, rows_[work.query(row)], in_head && work.has(row));
+    }
+  }
+
+  DEVICE Factor load(int m, int k) const {
+    Factor factor;
+    UNROLL for (int p = 0; p < kParts; ++p) {
+      factor.part[p] = load_left(staged_.rows_from(warp_first_row(), p), m, k);
+    }
+    return factor;
+  }
+
+  Rows<const Element> rows_;
+  StagedQuery staged_;
+  Factor held_[kRowTiles][kKeyDim / 16];
+};

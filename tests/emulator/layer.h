@@ -1,0 +1,123 @@
+// Stands in for kernels/common/arch/*.h. Everything above this layer is the real kernel source.
+#pragma once
+
+#include "machine.h"
+
+#define DEVICE inline
+#define CONSTEXPR constexpr
+#define UNROLL
+#define NO_UNROLL
+#define KERNEL(threads, blocks) extern "C" __attribute__((visibility("default"))) void
+
+namespace gpu {
+
+// Threads
+
+inline int thread_index() { return emulator::place.thread; }
+inline unsigned block_x() { return emulator::place.block[0]; }
+inline unsigned block_y() { return emulator::place.block[1]; }
+inline unsigned block_z() { return emulator::place.block[2]; }
+inline unsigned grid_x() { return emulator::place.grid[0]; }
+inline unsigned grid_y() { return emulator::place.grid[1]; }
+inline unsigned grid_z() { return emulator::place.grid[2]; }
+
+using emulator::from_bits, emulator::to_bits;
+using emulator::sync_block, emulator::sync_warp, emulator::warp_max;
+
+inline int shuffle(int value, int lane) { return emulator::shuffle(value, lane); }
+inline float shuffle(float value, int lane) {
+  return from_bits(emulator::shuffle(to_bits(value), lane));
+}
+inline int shuffle_xor(int value, int lanes) { return shuffle(value, thread_index() ^ lanes); }
+inline float shuffle_xor(float value, int lanes) { return shuffle(value, thread_index() ^ lanes); }
+inline bool warp_any(bool vote) { return warp_max(vote); }
+
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+
+// Arithmetic
+
+inline float max(float a, float b) { return a > b || b != b ? a : b; }
+inline float abs(float x) { return __builtin_fabsf(x); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float log2(float x) { return __builtin_log2f(x); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
+
+// The hardware's approximations have no subnormal numbers.
+inline float flushed(float x) { return abs(x) < 0x1p-126f ? 0 * x : x; }
+inline float exp2(float x) { return flushed(__builtin_exp2f(x)); }
+inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+// 16-bit values
+
+inline float to_float(Bf16 value) { return emulator::from_bf16(value.bits); }
+inline float to_float(Fp16 value) { return emulator::from_fp16(value.bits); }
+
+inline unsigned pack(float first, float second, Fp16) {
+  return emulator::to_fp16(first) | emulator::to_fp16(second) << 16;
+}
+inline unsigned pack(float first, float second, Bf16) {
+  return emulator::to_bf16(first) | emulator::to_bf16(second) << 16;
+}
+
+// Memory
+
+inline char* shared_memory() { return emulator::place.shared; }
+inline void prefetch(const void*) {}
+inline void store_global(void* global, Words<4> words) { *static_cast<Words<4>*>(global) = words; }
+
+#if MATRIX == MATRIX_SM80
+using emulator::commit_copies, emulator::copy_async;
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
+#else
+inline void copy_async(void* shared, const void* global, bool valid) {
+  *static_cast<Words<4>*>(shared) = valid ? *static_cast<const Words<4>*>(global) : Words<4>{};
+}
+inline void commit_copies() {}
+
+template <int kPending>
+void wait_for_copies() {}
+#endif
+
+// Matrix instructions. Their lane layouts are in layouts.py.
+
+template <int kColumns, int kDepth, int kAWords, int kBWords, class Type>
+void multiply(float* d, const Words<kAWords>& a, const Words<kBWords>& b, Type) {
+  emulator::multiply({kColumns, kDepth, __is_same(Type, Bf16), kAWords, kBWords, a.at, b.at, d});
+}
+
+#if MATRIX == MATRIX_SM75 || MATRIX == MATRIX_SM80
+inline Words<4> load_matrices(const void* shared_row) {
+  Words<4> words;
+  emulator::load_matrices(words.at, shared_row, false);
+  return words;
+}
+
+inline Words<4> load_matrices_transposed(const void* shared_row) {
+  Words<4> words;
+  emulator::load_matrices(words.at, shared_row, true);
+  return words;
+}
+
+inline void mma_16x8x8(float* d, Words<2> a, Words<1> b, Fp16 type) {
+  multiply<8, 8>(d, a, b, type);
+}
+#elif MATRIX != MATRIX_NONE
+template <int kWords, class Type>
+void mma_16x16x16(float* d, Words<kWords> a, Words<kWords> b, Type type) {
+  multiply<16, 16>(d, a, b, type);
+}
+#endif
+
+#if MATRIX == MATRIX_SM80
+template <class Type>
+void mma_16x8x16(float* d, Words<4> a, Words<2> b, Type type) {
+  multiply<8, 16>(d, a, b, type);
+}
+#endif
+
+}  // namespace gpu

@@ -1,0 +1,110 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.devices import A100, H100
+from tests.toolchains import require_compiler
+from tuner.backends import open_backend
+from tuner.core.inputs import random_inputs
+from tuner.core.problem import Problem, Variant
+from tuner.families import built_in
+from tuner.jit.build import Builder
+from tuner.jit.cases import real_cases
+from tuner.jit.check import check_fully
+from tuner.jit.kernel import Kernel
+
+HOPPER = built_in("hopper")
+
+
+def prefill(head_dim, **options):
+    return Problem(2, 8, 2048, head_dim, **options)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_the_default_config_compiles_without_spills_or_serialised_products(head_dim):
+    require_compiler("nvidia")
+    problem = prefill(head_dim, dtype="bf16")
+    config = HOPPER.starts(problem, problem.variant(), H100)[0]
+    with Builder() as builder:
+        resources = (
+            builder.submit(HOPPER.source(problem.variant(), config, H100)).result().resources
+        )
+    assert (resources.spill_bytes, resources.remark) == (0, "")
+    assert resources.registers * config["nthreads"] <= 65536
+
+
+def test_the_plan_gives_the_kernel_all_the_shared_memory_that_it_uses(tmp_path):
+    require_compiler("nvidia")
+    with Builder() as builder:
+        builds = []
+        for problem, config in sample(4, H100):
+            variant = problem.variant()
+            (launch,) = HOPPER.plan(problem, variant, config, H100).launches
+            probe = tmp_path / f"probe{len(builds)}.cu"
+            claim = f"static_assert(sizeof(Shared) == {launch.shared_bytes});"
+            probe.write_text(f'#include "hopper/layout.h"\n{claim}')
+            builds.append(builder.submit(replace(HOPPER.source(variant, config, H100), path=probe)))
+            assert launch.shared_bytes <= H100.shared_bytes
+        assert all(build.result().code for build in builds)
+
+
+@pytest.mark.parametrize("head_dim", range(8, 257, 8))
+@pytest.mark.parametrize("q_len", [1, 100, 4096])
+def test_every_head_size_has_a_default(head_dim, q_len):
+    problem = Problem(1, 4, q_len, head_dim, kv_len=4096)
+    assert HOPPER.starts(problem, problem.variant(), H100)
+
+
+def test_what_cannot_run_is_refused_before_compiling():
+    assert "sm_90" in HOPPER.refusal(prefill(64), A100)
+    assert "fp16 and bf16" in HOPPER.refusal(prefill(64, dtype="fp32"), H100)
+    assert "above 256" in HOPPER.refusal(prefill(264), H100)
+    wide = Variant("fp16", 256, 256, "none", softcap=False)
+    assert "shared memory" in HOPPER.misfit(wide, HOPPER.complete({"nstages": 4}), H100)
+    long_step = HOPPER.complete({"nthreads": 256, "occupancy": 2, "nbatch_fa": 208, "nstages": 1})
+    assert "208 columns" in HOPPER.misfit(prefill(64).variant(), long_step, H100)
+    crowded = HOPPER.complete({"nthreads": 512, "staged_output": 0, "nstages": 1})
+    assert "registers" in HOPPER.misfit(wide, crowded, H100)
+
+
+@pytest.mark.gpu
+def test_random_legal_configs_pass_the_check():
+    backend = open_backend()
+    if backend.device.matrix_units != "wgmma":
+        pytest.skip("needs an sm_90 GPU")
+    with Builder() as builder:
+        builds = [
+            (
+                problem,
+                config,
+                builder.submit(HOPPER.source(problem.variant(), config, backend.device)),
+            )
+            for problem, config in sample(32, backend.device)
+        ]
+        for problem, config, build in builds:
+            kernel = Kernel(backend, HOPPER, problem.variant(), config, build.result())
+            verdict = check_fully(kernel, real_cases(random_inputs(problem, backend.torch_device)))
+            assert verdict.fault is None, (problem, config)
+
+
+def sample(count, device):
+    """Problems of many tiles a block, with configs from the whole legal range."""
+    choose = random.Random(0).choice
+    while count:
+        head_dim = choose([24, 40, 64, 72, 96, 128, 192, 256])
+        problem = Problem(
+            *(3, 24, choose([700, 1024]), head_dim, choose([24, 6]), choose([650, 1024, 1500])),
+            v_head_dim=choose([head_dim, head_dim, 64]),
+            dtype=choose(["fp16", "bf16"]),
+            causal=choose([False, True]),
+            align=choose(["top_left", "bottom_right"]),
+            mask=choose(["none", "none", "bias", "bool"]),
+            mask_shape=choose(["bhqk", "b11k", "11qk"]),
+            window_left=choose([None, None, 300]),
+            softcap=choose([None, None, None, 30.0]),
+        )
+        config = HOPPER.complete({name: choose(p.legal) for name, p in HOPPER.parameters.items()})
+        if not HOPPER.misfit(problem.variant(), config, device):
+            count -= 1
+            yield problem, config

@@ -1,0 +1,156 @@
+"""The simt family, on the emulator. test_contract.py runs it on a GPU."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.devices import A100, GTX_1080, GTX_1650_TI, H100, MI300X, RX_6800, RX_7900_XTX, T4
+from tests.emulator.emulator import Emulator
+from tuner.backends.cpu import CpuBackend
+from tuner.core.config import Config
+from tuner.core.inputs import random_inputs
+from tuner.core.problem import Problem
+from tuner.families.simt import FAMILY
+from tuner.jit.build import Builder
+from tuner.jit.cases import Case, awkward_cases
+from tuner.jit.check import check
+
+
+def emulated(problem, device=GTX_1080, **changes):
+    """The default config for a problem of this kind that fills a tile."""
+    variant = problem.variant()
+    default = FAMILY.starts(replace(problem, q_len=256), variant, device)[0]
+    return Emulator(device).kernel(FAMILY, variant, Config(default, **changes))
+
+
+def assert_passes(kernel, *inputs, unit_normal=False):
+    assert check(kernel, [Case("the case", one, unit_normal) for one in inputs]).fault is None
+
+
+@pytest.mark.parametrize(
+    ("problem", "device"),
+    [
+        (Problem(1, 8, 512, 64, dtype="fp32"), RX_7900_XTX),
+        (Problem(64, 24, 64, 32, mask="bias"), MI300X),
+        (Problem(1, 32, 1, 40, 8, 4096, 24, "bf16", mask="bool", softcap=5.0), GTX_1650_TI),
+    ],
+    ids=lambda value: getattr(value, "arch", ""),
+)
+def test_default_configs_pass_the_tuner_s_own_check(problem, device):
+    variant = problem.variant()
+    kernel = Emulator(device).kernel(FAMILY, variant, FAMILY.starts(problem, variant, device)[0])
+    assert check(kernel, awkward_cases(variant, Emulator.torch_device)).fault is None
+
+
+def test_fp32_is_accurate_and_has_fp32_s_range():
+    inputs = random_inputs(Problem(1, 1, 64, 64, kv_len=2048, dtype="fp32"), "cpu")
+    extreme = replace(inputs, query=inputs.query * 1e-20, key=inputs.key * 1e20)
+    kernel = emulated(inputs.problem)
+    assert_passes(kernel, inputs, extreme, unit_normal=True)
+    assert_passes(kernel, replace(inputs, value=inputs.value * 1e30))
+
+
+def test_fp32_stays_accurate_over_many_keys_in_one_block():
+    inputs = random_inputs(Problem(1, 1, 64, 64, kv_len=16384, dtype="fp32"), "cpu")
+    assert_passes(emulated(inputs.problem, split_fill=0), inputs, unit_normal=True)
+
+
+@pytest.mark.parametrize("split_fill", [0, 4])
+def test_the_most_negative_bias_hides_nothing_from_a_row_that_is_full_of_it(split_fill):
+    inputs = random_inputs(Problem(1, 1, 2, 32, kv_len=300, dtype="fp32", mask="bias"), "cpu")
+    inputs.mask.zero_()
+    inputs.mask[..., 0, :] = inputs.mask[..., 1, :200] = torch.finfo(torch.float32).min
+    output, lse = emulated(inputs.problem, split_fill=split_fill)(inputs)
+    weights = (inputs.query[0, 0, 1] @ inputs.key[0, 0, 200:].T * inputs.scale).softmax(0)
+    expected = torch.stack([inputs.value[0, 0].mean(0), weights @ inputs.value[0, 0, 200:]])
+    torch.testing.assert_close(output[0, 0], expected)
+    assert lse.isfinite().all()
+
+
+def test_a_long_sum_does_not_overflow_fp16():
+    inputs = random_inputs(Problem(1, 1, 1, 32, kv_len=4096, mask="bias"), "cpu")
+    inputs.query.zero_(), inputs.mask.zero_(), inputs.value.fill_(1000)
+    assert (emulated(inputs.problem)(inputs)[0] == 1000).all()
+
+
+def test_a_bias_may_have_any_strides_and_alignment():
+    odd, even = (random_inputs(Problem(1, 2, n, 32, mask="bias"), "cpu") for n in (43, 128))
+    shifted = even.mask.new_empty(even.mask.numel() + 1)[1:].view_as(even.mask).copy_(even.mask)
+    others = [replace(even, mask=mask) for mask in (shifted, even.mask.mT)]
+    assert_passes(emulated(odd.problem), odd, even, *others)
+
+
+@pytest.mark.parametrize("far_dim", [0, 1, 2], ids=["batch", "head", "row"])
+def test_offsets_above_2_to_the_31(far_dim):
+    dense = random_inputs(Problem(3, 3, 3, 32, mask="bias"), "cpu")
+    strides = [9 * 32, 3 * 32, 32, 1]
+    strides[far_dim] = 2**30 + 1024
+    memory = torch.empty(2**31 + 2**15, dtype=torch.float16)  # only written pages are real
+    tensors = enumerate(dense.tensors)
+    query, key, value, mask = (
+        memory.as_strided(t.shape, strides, 4096 * n).copy_(t) for n, t in tensors
+    )
+    kernel = emulated(dense.problem)
+    far = replace(dense, query=query, key=key, value=value, mask=mask)
+    assert torch.equal(kernel(far)[0], kernel(dense)[0])
+
+
+def test_steps_that_padding_hides_are_never_read():
+    problem = Problem(1, 2, 20, 32, kv_len=700, mask="bias", mask_shape="b11k")
+    inputs = random_inputs(problem, "cpu")
+    inputs.mask[..., :300] = inputs.mask[..., 400:] = -math.inf
+    kernel = emulated(problem)
+    clean, _ = kernel(inputs)
+    inputs.value[:, :, :256] = inputs.value[:, :, 400:] = math.nan
+    assert torch.equal(kernel(inputs)[0], clean)
+
+
+def test_heads_that_do_not_fill_the_last_set_of_the_grid():
+    problem = Problem(7, 1, 150, 32, causal=True, mask="bias", mask_shape="11qk")
+    small_cache = replace(GTX_1080, cache_bytes=2 * 3 * 150 * 64 * 2)
+    kernel = emulated(problem, small_cache)
+    assert kernel.plan(problem).launches[0].integers[1] == 3
+    assert_passes(kernel, random_inputs(problem, "cpu"))
+
+
+def test_every_parameter_changes_the_code_or_the_launch():
+    problem, device = Problem(1, 8, 512, 64, dtype="fp32"), A100
+    variant = problem.variant()
+    base = FAMILY.complete({"tile_q": 32, "nbatch_fa": 64, "occupancy": 2, "split_fill": 0})
+    others = {"nthreads": 256, "occupancy": 6, "nbatch_fa": 32, "tiles": 64, "nstages": 3}
+    others |= {"tile_q": 16, "row_lanes": 8, "loop_depth": 16, "split_fill": 4}
+    assert others.keys() == FAMILY.parameters.keys()
+    configs = [base, *(Config(base, **{name: value}) for name, value in others.items())]
+    with Builder() as builder:
+        builds = [builder.submit(FAMILY.source(variant, config, device)) for config in configs]
+        digests = [build.result().digest for build in builds]
+    grids = [FAMILY.plan(problem, variant, config, device).launches[0].grid for config in configs]
+    assert len(set(digests[:-1])) == len(configs) - 1
+    assert digests[-1] == digests[0]
+    assert grids[-1] != grids[0]
+
+
+def test_decoding_packs_a_group_into_one_tile_and_fills_the_card():
+    problem = Problem(1, 32, 1, 128, kv_heads=8, kv_len=8192)
+    config = FAMILY.starts(problem, problem.variant(), RX_6800)[0]
+    attention, _merge = FAMILY.plan(problem, problem.variant(), config, RX_6800).launches
+    splits = attention.integers[0]
+    assert config["tile_q"] <= 8
+    assert attention.grid == (8 * splits, 1, 1)
+    assert attention.grid[0] >= 2 * RX_6800.multiprocessors
+
+
+def test_the_space_is_small_only_where_matrix_units_serve():
+    def size(dtype, device):
+        problem = Problem(8, 8, 2048, 64, dtype=dtype)
+        return len(list(FAMILY.configs(problem, problem.variant(), device)))
+
+    assert 0 < size("fp16", H100) < 30
+    assert min(size("fp32", RX_7900_XTX), size("bf16", T4), size("fp16", GTX_1650_TI)) > 100
+
+
+def test_it_refuses_cpus_and_oversized_heads():
+    assert "GPUs" in FAMILY.refusal(Problem(1, 1, 8, 64), CpuBackend(1).device)
+    assert "above 256" in FAMILY.refusal(Problem(1, 1, 8, 264), H100)

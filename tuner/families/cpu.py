@@ -1,0 +1,63 @@
+"""Vector instructions and threads, on x86-64 and Arm."""
+
+from tuner.backends.plan import Launch, Plan
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.paths import shipped
+from tuner.core.problem import Problem, Variant, round_up
+from tuner.families.family import Family, Parameter
+from tuner.families.limits import oversized_head
+
+_MAX_THREADS = 1024
+_MAX_TILE_BYTES = 512 * 1024  # a tile lives on its thread's stack, and should stay in the L2 cache
+_LANES = {"avx512_bf16": 16, "avx512": 16, "avx2": 8, "sse2": 4, "neon": 4}
+_VECTOR_REGISTERS = {"avx512_bf16": 32, "avx512": 32, "avx2": 16, "sse2": 16, "neon": 32}
+_PARAMETERS = {
+    "nthreads": Parameter(range(1, _MAX_THREADS + 1), _MAX_THREADS, compiled=False),
+    "tile_q": Parameter(range(16, 513, 16), 128),
+    "nbatch_fa": Parameter(range(16, 513, 16), 64),
+    "tiles": Parameter((2, 4, 8), 4),
+    "q_vectors": Parameter(range(1, 7), 2),
+    "dot_bf16": Parameter((False, True), False),
+}
+
+
+class Cpu(Family):
+    name = "cpu"
+    path = shipped("kernels") / "cpu" / "attention.cpp"
+    parameters = _PARAMETERS
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return oversized_head(problem) if device.vendor == "cpu" else "it runs only on a CPU"
+
+    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
+        if config["dot_bf16"] and (variant.dtype, device.arch) != ("bf16", "avx512_bf16"):
+            return "dot_bf16 needs bf16 inputs and a CPU with AVX512-BF16"
+        # The sums, the vectors of rows that they share, and one broadcast value.
+        registers = (config["tiles"] + 1) * config["q_vectors"] + 1
+        if registers > (available := _VECTOR_REGISTERS[device.arch]):
+            return f"it needs {registers} vector registers, and {device.arch} has {available}"
+        if (rows := config["q_vectors"] * _LANES[device.arch]) > config["tile_q"]:
+            return f"q_vectors takes {rows} rows, more than tile_q"
+        if (size := _tile_bytes(variant, config)) > _MAX_TILE_BYTES:
+            return f"a tile takes {size} bytes, over the limit of {_MAX_TILE_BYTES}"
+        return None
+
+    def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
+        return Plan((Launch("attention_cpu", min(config["nthreads"], device.multiprocessors)),))
+
+    def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
+        """Each has the first of the space's thread counts that takes in all of this CPU's."""
+        counts = map(int, self.space.parameters["nthreads"])
+        nthreads = min((n for n in counts if n >= device.multiprocessors), default=_MAX_THREADS)
+        points = super().starts(problem, variant, device)
+        return [Config(point, nthreads=nthreads) for point in points]
+
+
+def _tile_bytes(variant: Variant, config: Config) -> int:
+    """The queries and outputs of a tile, and a block of keys and values, all in fp32."""
+    width = round_up(variant.head_dim, 16) + round_up(variant.v_head_dim, 16)
+    return 4 * width * (config["tile_q"] + config["nbatch_fa"])
+
+
+FAMILY = Cpu()

@@ -1,0 +1,119 @@
+"""The mma family: one CUDA/HIP source over each architecture's 16-bit matrix instruction."""
+
+from tuner.backends.plan import Launch, Plan
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.paths import shipped
+from tuner.core.problem import Problem, Variant, ceil_div
+from tuner.families.family import Family, Parameter
+from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
+from tuner.families.mma_shape import TILE, Shape
+from tuner.families.splits import choose_splits, with_merge
+
+_MAX_GRID_Z = 65535
+_RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
+_SWITCH = (False, True)
+
+
+class Mma(Family):
+    name = "mma"
+    path = shipped("kernels") / "mma" / "attention.cu"
+    parameters = {  # noqa: RUF012 - never changed
+        "nthreads": Parameter(range(32, 513, 32), 128),
+        "occupancy": Parameter(range(1, 17), 1),
+        "nbatch_fa": Parameter(range(TILE, 257, TILE), 64),
+        "tiles": Parameter(range(TILE, 257, TILE), 64),
+        "nstages": Parameter(range(1, 9), 2),
+        "tile_q": Parameter(range(TILE, 257, TILE), 64),
+        "q_in_registers": Parameter(_SWITCH, False),
+        "pack_heads": Parameter(_SWITCH, False),
+        "one_step": Parameter(_SWITCH, False),
+        "block_heads": Parameter((1, 2, 4), 1),
+        # Keys are split until each multiprocessor has this many blocks; 0 never splits.
+        "split_fill": Parameter(range(17), 0, compiled=False),
+    }
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if device.matrix_units == "none":
+            return f"{device.name} has no matrix units that mma can use"
+        if problem.dtype == "bf16" and device.sm == 75:
+            return f"the matrix units of {device.name} have no bf16"
+        if problem.dtype == "fp32" and device.vendor == "amd":
+            return "fp32 from split products is only for NVIDIA's matrix units"
+        return too_many_rows(problem) or oversized_head(problem)
+
+    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
+        shape, blocks = Shape(variant, config, device), config["occupancy"]
+        if reason := shape.indivisible():
+            return reason
+        if config["block_heads"] > 1 and variant.dtype == "fp32":
+            return "heads in one block would share a scale, which costs fp32 its accuracy"
+        if reason := too_much_shared(shape.shared_bytes(), device.shared_bytes):
+            return reason
+        reserved = _RESERVED_SHARED_BYTES if device.sm >= 80 else 0
+        resident_bytes = blocks * (shape.shared_bytes(steps=1) + reserved)
+        if device.vendor == "nvidia" and resident_bytes > device.multiprocessor_shared_bytes:
+            return f"a multiprocessor has too little shared memory for occupancy {blocks}"
+        return overcrowded(config, shape.least_registers(), device)
+
+    def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
+        group = problem.heads // problem.kv_heads
+        packed = group if config["pack_heads"] else 1
+        entry_heads = ceil_div(problem.heads // packed, config["block_heads"])
+        heads = problem.batch * entry_heads  # as the grid counts them
+        tiles = ceil_div(problem.q_len * packed, config["tile_q"])
+        splits = choose_splits(
+            _most_keys(problem, config["tile_q"]),
+            config["nbatch_fa"],
+            heads * tiles,
+            config["split_fill"] * device.multiprocessors,
+        )
+        cached = _cached_heads(problem, variant, device) * group // packed
+        shift = _section_shift(
+            heads, heads if tiles == 1 else ceil_div(cached, config["block_heads"])
+        )
+        steps = splits.keys // config["nbatch_fa"]
+        one_step = config["one_step"] and steps * splits.count == 1
+        # Prefetching for all the resident blocks was slower than for half of them.
+        early_blocks = ceil_div(config["occupancy"], 2) * device.multiprocessors
+        launch = Launch(
+            "attention_in_one_step" if one_step else "attention",
+            config["nthreads"],
+            (tiles << shift, splits.count, ceil_div(heads, 1 << shift)),
+            Shape(variant, config, device).shared_bytes(steps),
+            integers=(*_divisor(entry_heads), *_divisor(group), shift, splits.keys, early_blocks),
+            overlap=device.sm >= 90,
+        )
+        return with_merge(launch, splits.count, problem, variant, device)
+
+
+def _most_keys(problem: Problem, tile_q: int) -> int:
+    """No tile walks over more keys than this. Its first is rounded down to a multiple of 16."""
+    first, last = problem.band
+    end = min(problem.kv_len, problem.q_len + last)
+    window = last - first + min(tile_q, problem.q_len) + TILE - 1
+    return min(end - max(first, 0) // TILE * TILE, window)
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """A Divisor of scheduler.h. The multiplier has 32 bits, and travels as a signed integer."""
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value) - 2**32, shift
+
+
+def _cached_heads(problem: Problem, variant: Variant, device: Device) -> int:
+    """How many heads of K and V fit in half the cache."""
+    head_bytes = problem.kv_len * (variant.head_dim + variant.v_head_dim) * variant.element_bytes
+    return max(1, device.cache_bytes // 2 // head_bytes)
+
+
+def _section_shift(heads: int, wanted: int) -> int:
+    """log2 of the heads in a section of the grid."""
+    # The last section's spare blocks leave at once, but still cost a launch each.
+    shift = min(wanted, heads).bit_length() - 1
+    while -heads % (1 << shift) > heads // 16:
+        shift -= 1
+    return max(shift, (ceil_div(heads, _MAX_GRID_Z) - 1).bit_length())
+
+
+FAMILY = Mma()

@@ -1,0 +1,97 @@
+"""What a config of the mma family makes of a block: kernels/mma/shape.h, and what it costs."""
+
+from dataclasses import dataclass
+
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.problem import Variant, ceil_div, round_up
+
+TILE = 16  # the side of a matrix tile
+_MAXIMA_BYTES = 128
+_BOOKKEEPING_REGISTERS = 14  # addresses, counters and the operands in flight, at the very least
+
+
+@dataclass(frozen=True)
+class Shape:
+    variant: Variant
+    config: Config
+    device: Device
+
+    @property
+    def warps(self) -> int:
+        """For each of the block's heads."""
+        return self.config["nthreads"] // self.device.warp_size // self.config["block_heads"]
+
+    @property
+    def teams(self) -> int:
+        return min(self.warps, self.config["tile_q"] // TILE)
+
+    @property
+    def team_warps(self) -> int:
+        return self.warps // self.teams
+
+    @property
+    def parts(self) -> int:
+        """How many 16-bit values stand for one element."""
+        return self.variant.element_bytes // 2
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        """Of K and V, padded to whole tiles."""
+        return round_up(self.variant.head_dim, TILE), round_up(self.variant.v_head_dim, TILE)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of K's and V's slices."""
+        key_dim, value_dim = self.dims
+        return min(key_dim, self.config["tiles"]), min(value_dim, self.config["tiles"])
+
+    def indivisible(self) -> str | None:
+        """Why the warps cannot share the block's work evenly, or None."""
+        threads, rows, keys = (self.config[name] for name in ("nthreads", "tile_q", "nbatch_fa"))
+        lanes = self.device.warp_size
+        if threads % (lanes * self.config["block_heads"]):
+            return f"nthreads {threads} is not whole warps of {lanes} for each head"
+        if self.warps % self.teams or rows % (TILE * self.teams):
+            return f"{self.warps} warps cannot share tile_q {rows} in tiles of {TILE}"
+        if keys % (TILE * self.team_warps):
+            return f"{self.team_warps} warps cannot share nbatch_fa {keys} in tiles of {TILE}"
+        if self.warps * lanes * 16 < max(self.dims[0], *self.widths) * self.variant.element_bytes:
+            return f"{threads} threads cannot copy a whole row at once"
+        return None
+
+    def shared_bytes(self, steps: int | None = None) -> int:
+        """For blocks that take at most `steps` steps, and so may never reach the last slots."""
+        rows, slots = self.config["tile_q"], self.config["nstages"]
+        if steps is not None:
+            slots = min(slots, steps * sum(map(ceil_div, self.dims, self.widths)))
+        slot = self.config["nbatch_fa"] * max(map(self._row_bytes, self.widths))
+        loop = (
+            _MAXIMA_BYTES * (self.parts - 1) + rows * self._row_bytes(self.dims[0]) + slots * slot
+        )
+        weights = 8 * rows * self.team_warps if self.team_warps > 1 else 0
+        epilogue = 4 * self.warps * TILE * (self.widths[1] + 8) + weights
+        return max(loop, self.config["block_heads"] * epilogue)
+
+    def least_registers(self) -> int:
+        """What a thread must hold at once; the compiler will want somewhat more."""
+        config, lanes = self.config, self.device.warp_size
+        rows, keys = config["tile_q"] // self.teams, config["nbatch_fa"] // self.team_warps
+        repeats = 2 if self.device.arch.startswith("gfx11") else 1  # of an operand, in a warp
+        scores, output = keys * (4 + self.variant.mask_bytes), 4 * self.dims[1]
+        # In one step the scores have been rounded to weights before there is any output.
+        weights = keys * self.variant.element_bytes
+        row_bytes = max(scores, weights + output) if config["one_step"] else scores + output
+        if config["q_in_registers"]:
+            row_bytes += self.dims[0] * self.variant.element_bytes * repeats
+        elif self.parts == 2:
+            row_bytes += self.widths[0] * self.variant.element_bytes
+        held = 0
+        if self.device.sm < 80:  # a slice waits in registers
+            held = config["nbatch_fa"] * max(self.widths) * self.variant.element_bytes // self.warps
+        return (rows * row_bytes + held) // (4 * lanes) + _BOOKKEEPING_REGISTERS
+
+    def _row_bytes(self, head_width: int) -> int:
+        width = self.config["block_heads"] * head_width
+        swizzled = self.device.vendor == "nvidia" and (width == 32 or width % 64 == 0)
+        return self.parts * (2 * width + (0 if swizzled else 16))
