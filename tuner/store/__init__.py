@@ -1,0 +1,1 @@
+"""The formats on disk: lookup files, run folders and the binary cache."""

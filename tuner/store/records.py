@@ -1,0 +1,148 @@
+"""What a run folder holds. A report is built from these alone."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from tuner.backends.compiler import Resources
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.workload import Row
+
+TORCH = "torch"  # the `kernel` of PyTorch's back ends, whose config is {"backend": name}
+
+Goal = Literal["min", "max"]
+Status = Literal[
+    "ok", "wrong", "crashed", "timeout", "compile_error", "does_not_fit", "implausible"
+]
+Role = Literal[
+    "best",  # one of the search's best few
+    "default",  # the space's starting point
+    "incumbent",  # what the lookup file held before
+    "rival",  # one of PyTorch's fused back ends
+    "unfused",  # measured for comparison; never wins
+    "twin",  # a second entry of another contender, which shows the noise; never wins
+    "winner",  # among neighbours, the config that they differ from
+    "neighbour",  # the winner with one value changed
+]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kernel: str
+    config: Config
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.config['backend'] if self.kernel == TORCH else self.config}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One config, built, checked and, if it passed, measured."""
+
+    problem: str  # as `--shape` takes it; of a whole program, its name
+    kernel: str
+    config: Config
+    status: Status
+    reason: str = ""  # why the status is not ok
+    time_us: float | None = None
+    metric: float | None = None  # what a whole program has in place of a time
+    error: float | None = None  # the largest; None if unchecked or not finite
+    tolerance: float | None = None
+    compared: int = 0  # elements compared with the reference
+    resources: Resources | None = None
+    shared_bytes: int | None = None  # of a block, static and dynamic together
+    resident_blocks: int | None = None
+    peak_bytes: int | None = None  # of one call: inputs, output and scratch memory
+    fingerprint: str = ""  # equal for configs with the same code and launch
+    output: str = ""  # what a whole program printed
+
+    def __post_init__(self) -> None:
+        if self.status == "ok" and self.time_us is None and self.metric is None:
+            raise ValueError("a trial that is ok must have a time or a metric")
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.kernel, self.config)
+
+    @property
+    def value(self) -> float:
+        """The time or the metric of a trial whose status is ok."""
+        value = self.time_us if self.metric is None else self.metric
+        assert value is not None, f"a trial that is {self.status} has no value"
+        return value
+
+    def with_value(self, value: float | None) -> Self:
+        return replace(self, time_us=value) if self.metric is None else replace(self, metric=value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender(Trial):
+    """A config in a final. Its value and 95% interval come from `samples`, never the search."""
+
+    roles: tuple[Role, ...]
+    samples: tuple[float, ...] = ()  # one a round
+    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """What the device was measured to do: a large copy, and a matrix product in one dtype."""
+
+    bytes_per_second: float
+    flops_per_second: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Final:
+    """How one problem ended. `winner`, `own` and `baseline` are positions in `contenders`."""
+
+    problem: str
+    contenders: tuple[Contender, ...] = ()
+    winner: int | None = None
+    own: int | None = None  # the choice among our configs
+    baseline: int | None = None  # PyTorch's fastest fused back end; of a program, its start
+    noise: float | None = None  # how far the twins may differ, as a fraction
+    # The baseline's time over `own`'s with each running alone; measured only at the power limit.
+    sustained_speedup: float | None = None
+    neighbours: tuple[Contender, ...] = ()  # `own` and its neighbours, in rounds of their own
+    idle_parameters: tuple[str, ...] = ()  # "kernel.name": changed neither code nor launch
+    ceilings: Ceilings | None = None
+    notes: tuple[str, ...] = ()  # a busy or throttled device, and the like
+    skipped: str = ""  # why the problem was not tuned
+    seconds: float = 0.0  # of the search and the final together
+
+    def __post_init__(self) -> None:
+        for position in (self.winner, self.own, self.baseline):
+            if position is not None and not 0 <= position < len(self.contenders):
+                raise ValueError(f"there is no contender {position}")
+
+    def at(self, position: int | None) -> Contender | None:
+        return None if position is None else self.contenders[position]
+
+    def with_role(self, role: Role) -> list[Contender]:
+        return [contender for contender in self.contenders if role in contender.roles]
+
+
+@dataclass(frozen=True)
+class SpaceRecord:
+    kernel: str
+    file: str  # the name alone
+    text: str
+    source_hash: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    id: str
+    started: str  # ISO 8601, UTC
+    command: str
+    request: str  # a hash of the flags that say what to tune; `--resume` looks for it
+    effort: str  # quick or full
+    seed: int
+    trials: int | None = None  # the flags, where they were given
+    budget_s: float | None = None
+    goal: Goal = "min"
+    versions: dict[str, str]  # attention-tuner, python, torch, compiler, driver, ...
+    device: Device | None = None  # None for a whole program
+    spaces: tuple[SpaceRecord, ...]
+    workload: tuple[Row, ...] = ()  # empty for a whole program
