@@ -1,0 +1,1 @@
+"""From a config to a checked callable: compiling, the numerical check, PyTorch's baselines."""

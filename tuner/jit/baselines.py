@@ -1,0 +1,136 @@
+"""PyTorch's attention back ends, one at a time, and unfused attention.
+
+Each is called through its own operator: `sdpa_kernel` costs 11 us and acts on every thread.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.core.inputs import Inputs
+from tuner.core.problem import Problem, round_up
+from tuner.jit.kernel import Attend
+
+FUSED = ("cudnn", "flash", "efficient")
+UNFUSED = "unfused"
+
+_aten = torch.ops.aten
+_MAX_BAND_ELEMENTS = 2**29  # of a band that has to be written out as a mask
+_Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Any]
+
+
+def baseline(name: str, inputs: Inputs) -> Attend | None:
+    """A callable for tensors like these, or None if this back end cannot serve them."""
+    return _unfused(inputs) if name == UNFUSED else _fused(name, inputs)
+
+
+def band_mask(problem: Problem, device: torch.device) -> Tensor | None:
+    """True where the band lets a query see a key; None if it hides nothing."""
+    if _is_open(problem):
+        return None
+    first, last = problem.band
+    ones = torch.ones(problem.q_len, problem.kv_len, dtype=torch.bool, device=device)
+    return ones.tril_(last).triu_(first)
+
+
+def _is_open(problem: Problem) -> bool:
+    first, last = problem.band
+    return first <= 1 - problem.q_len and last >= problem.kv_len - 1
+
+
+def _fused(name: str, inputs: Inputs) -> Attend | None:
+    problem, scale, on_gpu = inputs.problem, inputs.scale, inputs.query.is_cuda
+    operator = (_GPU_OPERATORS if on_gpu else _CPU_OPERATORS).get(name)
+    if operator is None or problem.softcap is not None:
+        return None
+    # FlashAttention's operator puts the diagonal at the bottom right, the others at the top left.
+    diagonal = problem.kv_len - problem.q_len if on_gpu and name == "flash" else 0
+    first, last = problem.band
+    causal = last == diagonal and first <= 1 - problem.q_len and not _is_open(problem)
+    if not (causal or _is_open(problem)) and problem.q_len * problem.kv_len > _MAX_BAND_ELEMENTS:
+        return None
+    # An application would build a band's mask once, so that is not part of a call.
+    band = None if causal else band_mask(problem, inputs.query.device)
+    band_bias = _bias(band, None, inputs.query, problem)
+
+    def bias(query: Tensor, mask: Tensor | None) -> Tensor | None:
+        return band_bias if mask is None else _bias(mask, band, query, problem)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        return operator(query, key, value, bias(query, mask), causal, scale)[0]
+
+    usable = _usable(name, inputs, bias(inputs.query, inputs.mask), causal and not diagonal)
+    return attend if usable else None
+
+
+def _usable(name: str, inputs: Inputs, bias: Tensor | None, causal: bool) -> bool:
+    problem, (query, key, value, _) = inputs.problem, inputs.tensors
+    if not query.is_cuda:
+        adjacent = all(tensor.stride(3) == 1 for tensor in (query, key, value))
+        return adjacent and problem.head_dim == problem.v_head_dim
+    cuda = torch.backends.cuda
+    can_use = getattr(cuda, f"can_use_{name}_attention")
+    grouped = problem.heads != problem.kv_heads
+    whole_vectors = problem.head_dim % 8 == 0 or name != "flash"
+    return whole_vectors and can_use(cuda.SDPAParams(query, key, value, bias, 0.0, causal, grouped))
+
+
+def _bias(
+    mask: Tensor | None, band: Tensor | None, query: Tensor, problem: Problem
+) -> Tensor | None:
+    """The mask and the band as the fused operators want them: additive, with aligned rows."""
+    if mask is None:
+        return None
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), -math.inf)
+    if band is not None:
+        mask = torch.where(band, mask, -math.inf)
+    mask = mask.to(query.dtype).expand(*mask.shape[:-1], problem.kv_len)
+    if query.is_cuda and (mask.stride(-1) != 1 or any(step % 8 for step in mask.stride()[:-1])):
+        padded = mask.new_empty(*mask.shape[:-1], round_up(problem.kv_len, 8))
+        mask = padded[..., : problem.kv_len].copy_(mask)
+    return mask.expand(problem.batch, problem.heads, problem.q_len, problem.kv_len)
+
+
+_GPU_OPERATORS: dict[str, _Fused] = {
+    "cudnn": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_cudnn_attention(
+        q, k, v, bias, False, 0.0, causal, scale=scale
+    ),
+    "flash": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_flash_attention(
+        q, k, v, 0.0, causal, scale=scale
+    ),
+    "efficient": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_efficient_attention(
+        q, k, v, bias, False, 0.0, causal, scale=scale
+    ),
+}
+_CPU_OPERATORS: dict[str, _Fused] = {
+    "flash": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, 0.0, causal, attn_mask=bias, scale=scale
+    )
+}
+
+
+def _unfused(inputs: Inputs) -> Attend:
+    """Two matrix products around a softmax, in the inputs' type, as a model would write it."""
+    problem, scale = inputs.problem, inputs.scale
+    band = band_mask(problem, inputs.query.device)
+    hidden = None if band is None else ~band
+    grouped = (problem.batch, problem.kv_heads, -1)
+    separate = (problem.batch, problem.heads, problem.q_len, -1)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        scores = ((query * scale).reshape(*grouped, problem.head_dim) @ key.mT).view(separate)
+        if problem.softcap is not None:
+            scores = scores.div_(problem.softcap).tanh_().mul_(problem.softcap)
+        if mask is not None and mask.dtype == torch.bool:
+            scores.masked_fill_(~mask, -math.inf)
+        elif mask is not None:
+            scores += mask
+        if hidden is not None:
+            scores.masked_fill_(hidden, -math.inf)
+        return (scores.softmax(-1).view(*grouped, problem.kv_len) @ value).view(separate)
+
+    return attend

@@ -1,0 +1,137 @@
+"""The inputs that a kernel is checked on, each with its reference."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.core.inputs import Inputs, random_inputs
+from tuner.core.problem import Problem, Variant
+from tuner.core.reference import reference
+
+FP32_LIMIT = 3e-6  # on unit-normal inputs, however much the error rule would allow
+_PEAK = 4.0  # unit-normal scores give a softmax so flat that a skipped block hides in it
+
+
+class Case:
+    """Inputs, the right answer for them, and a copy to tell whether a kernel changed them."""
+
+    def __init__(
+        self, name: str, inputs: Inputs, unit_normal: bool = False, twin: "Case | None" = None
+    ) -> None:
+        """A `twin` has the same tensors, so its copy serves both."""
+        self.name = name
+        self.inputs = inputs
+        self.reference = reference(inputs)
+        self.tolerance = self.reference.tolerance
+        # The limit is no evidence against a kernel where plain fp32 itself comes near it.
+        if unit_normal and inputs.problem.dtype == "fp32":
+            self.tolerance = min(self.tolerance, max(FP32_LIMIT, 2 * self.reference.plain_error))
+        memories = [_memory(tensor) for tensor in inputs.tensors if tensor is not None]
+        self._copies: list[tuple[Tensor, Tensor]] = (
+            twin._copies if twin else [(memory, memory.clone()) for memory in memories]
+        )
+
+    def restore(self) -> bool:
+        """Puts the inputs back as they were, and says whether they had changed."""
+        changed = [(memory, copy) for memory, copy in self._copies if not torch.equal(memory, copy)]
+        for memory, copy in changed:
+            memory.copy_(copy)
+        return bool(changed)
+
+
+def real_cases(inputs: Inputs) -> tuple[Case, Case]:
+    """The timed shape, on the unit-normal inputs that are timed and with peaked scores."""
+    peaked = replace(inputs, scale=inputs.scale * _PEAK)
+    plain = Case("the timed shape", inputs, unit_normal=True)
+    return plain, Case("the timed shape with peaked scores", peaked, twin=plain)
+
+
+@dataclass(frozen=True)
+class _Awkward:
+    name: str
+    sizes: tuple[int, int, int, int, int]  # batch, heads, kv_heads, q_len, kv_len
+    options: dict[str, Any]
+
+
+_DECODING = {"causal": True, "align": "bottom_right"}
+_WINDOW = {"window_left": 70, "window_right": 9, "align": "bottom_right", "mask_shape": "1hqk"}
+_AWKWARD = (
+    _Awkward("ragged lengths and grouped heads", (2, 4, 2, 77, 333), {}),
+    _Awkward("a causal diagonal", (1, 3, 1, 296, 296), {"causal": True, "layout": "bhld"}),
+    _Awkward("rows that see no key", (1, 2, 2, 5, 2), _DECODING),
+    _Awkward("a decoding step", (3, 8, 2, 1, 1031), {**_DECODING, "mask_shape": "b11k"}),
+    _Awkward("padded sequences", (3, 2, 2, 24, 600), {"mask_shape": "b11k"}),
+    _Awkward("a sliding window", (2, 1, 1, 200, 450), _WINDOW),
+    _Awkward("whole tiles", (1, 2, 2, 64, 64), {}),
+    _Awkward("many small heads", (35, 8, 8, 3, 9), {}),
+)
+
+
+def awkward_problems(variant: Variant) -> tuple[Problem, ...]:
+    """Small problems of this variant, each made to expose one kind of fault."""
+    problems = []
+    for awkward in _AWKWARD:
+        batch, heads, kv_heads, q_len, kv_len = awkward.sizes
+        problem = Problem(
+            *(batch, heads, q_len, variant.head_dim, kv_heads, kv_len, variant.v_head_dim),
+            dtype=variant.dtype,
+            mask=variant.mask.removesuffix("_fp32"),
+            softcap=12.0 if variant.softcap else None,
+            **awkward.options,
+        )
+        problems.append(problem)
+    return tuple(problems)
+
+
+@functools.lru_cache(maxsize=8)
+def awkward_cases(
+    variant: Variant, device: torch.device, stand_ins: tuple[Problem | None, ...] = ()
+) -> tuple[Case, ...]:
+    """`stand_ins` replace the awkward problems one for one, and None leaves one out."""
+    cases = []
+    originals = awkward_problems(variant)
+    for seed, problem in enumerate(stand_ins or originals):
+        if problem is None:
+            continue
+        inputs = random_inputs(problem, device, seed, fp32_bias=variant.mask == "bias_fp32")
+        if inputs.mask is not None:
+            _hide_keys(inputs.mask)
+        key, value = _followed_by_nan(inputs.key), _followed_by_nan(inputs.value)
+        inputs = replace(inputs, key=key, value=value, scale=inputs.scale * _PEAK)
+        name = _AWKWARD[seed].name if problem == originals[seed] else str(problem)
+        cases.append(Case(name, inputs))
+    if not cases:
+        return ()
+
+    plain = cases[0].inputs
+    query, key = torch.full_like(plain.query, 30), torch.full_like(plain.key, -30)
+    low = replace(plain, query=query, key=key, scale=0.125)
+    return (*cases, Case("very low scores", low))
+
+
+def _hide_keys(mask: Tensor) -> None:
+    """Pads a padding mask's sequences on the left, on the right and wholly; else hides a row."""
+    hidden = False if mask.dtype == torch.bool else -math.inf
+    if mask.shape[2] == 1:
+        half = mask.shape[3] // 2
+        mask[:1, ..., : min(300, half)] = mask[1:2, ..., min(130, half) :] = mask[2:3] = hidden
+    else:
+        mask[:, :, -2] = hidden
+
+
+def _followed_by_nan(rows: Tensor) -> Tensor:
+    """The same values as the first rows of a cache whose other rows must never be used."""
+    batch, heads, length, dim = rows.shape
+    cache = rows.new_full((batch, heads, length + 19, dim), math.nan)
+    return cache[:, :, :length].copy_(rows)
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    """The tensor's whole storage as integers, since NaN is unequal to itself."""
+    storage = tensor.untyped_storage()
+    dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage)
