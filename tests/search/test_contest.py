@@ -1,0 +1,149 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.search.landscape import Landscape, bowl, field, point
+from tuner.core.config import Config
+from tuner.search.contest import Contest
+from tuner.search.effort import FULL, QUICK
+from tuner.search.final import choose, enter, run_heat, sustained_speedup
+from tuner.search.statistics import estimate
+from tuner.store.records import Candidate
+
+CUDNN, FLASH, UNFUSED = (
+    Candidate("torch", Config(backend=n)) for n in ("cudnn", "flash", "unfused")
+)
+
+
+def contest(subject, effort=QUICK, trials=45, rivals=False, deadline=math.inf, **more):
+    held = Contest(subject, field(**more), effort, trials=trials, seed=0)
+    if rivals:
+        held.survey([FLASH, CUDNN], UNFUSED)
+    held.screening.run(deadline, lambda _: None)
+    return held.decide(deadline)
+
+
+def with_values(values, **options):
+    return Landscape(lambda c: values[c] if c in values else bowl(c), **options)
+
+
+def challenger_wins(subject, challenger, seed):
+    entered = [enter(subject.trial(c), "best") for c in (point(8, 3), challenger)]
+    return choose(run_heat(subject, entered, QUICK, seed=seed), [0, 1], [0]) == 1
+
+
+@pytest.mark.parametrize("noise", [0.005, 0.05])
+def test_one_config_entered_twice_is_called_a_gain_at_most_once_in_20(noise):
+    subjects = (Landscape(noise=noise, drift=0.002, seed=seed) for seed in range(100))
+    assert sum(challenger_wins(s, point(8, 3), seed) for seed, s in enumerate(subjects)) <= 5
+
+
+def test_a_real_gain_of_3_percent_is_found_under_20_percent_of_drift():
+    subjects = (with_values({point(0, 0): 97}, noise=0.005, drift=0.005, seed=s) for s in range(40))
+    assert sum(challenger_wins(s, point(0, 0), seed) for seed, s in enumerate(subjects)) >= 38
+
+
+def test_rounds_are_shuffled_and_go_on_while_the_twins_disagree():
+    def rounds(noise):
+        subject = Landscape(noise=noise)
+        entered = [enter(subject.trial(point(x, 0)), "best") for x in range(4)]
+        heat = run_heat(subject, entered, QUICK)
+        orders = {tuple(subject.sampled[i : i + 5]) for i in range(0, len(subject.sampled), 5)}
+        assert len(orders) > 5
+        assert all(len(set(order)) == 4 for order in orders)
+        return len(heat.contenders[0].samples)
+
+    assert (rounds(0.0), rounds(0.2)) == QUICK.rounds
+
+
+def test_a_lucky_trial_neither_wins_nor_lends_its_time():
+    subject = Landscape(noise=0.002)
+    subject.screened[point(0, 0)] = 95.0
+    final = contest(subject)
+    winner, (default,) = final.at(final.winner), final.with_role("default")
+    assert winner.candidate == point(8, 3)
+    assert winner.time_us == pytest.approx(estimate(winner.samples).value)
+    assert winner.interval[0] < winner.time_us < winner.interval[1]
+    assert "best" in default.roles
+    assert default.time_us == pytest.approx(bowl(point(0, 0)), rel=0.01)
+    assert final.at(final.baseline) is default
+    assert 0 < final.noise < 0.01
+
+
+@pytest.mark.parametrize(("time_us", "keeps"), [(100.2, True), (105, False)])
+def test_the_incumbent_keeps_a_tie_and_no_more(time_us, keeps):
+    incumbent = point(99, 99)
+    final = contest(with_values({incumbent: time_us}, noise=0.002), incumbents=[incumbent])
+    assert final.at(final.winner).candidate == (incumbent if keeps else point(8, 3))
+
+
+@pytest.mark.parametrize(("time_us", "winner"), [(80, CUDNN), (100.1, CUDNN), (110, point(8, 3))])
+def test_the_fastest_rival_wins_unless_beaten_and_our_best_is_kept(time_us, winner):
+    final = contest(with_values({CUDNN: time_us, FLASH: 300, UNFUSED: 1}), rivals=True)
+    chosen = [final.at(seat).candidate for seat in (final.winner, final.own, final.baseline)]
+    assert chosen == [winner, point(8, 3), CUDNN]
+    assert {c.candidate: c.time_us for c in final.with_role("rival")} == {
+        CUDNN: time_us,
+        FLASH: 300,
+    }
+    assert [c.time_us for c in final.with_role("unfused")] == [1]
+
+
+def test_a_rival_above_the_tolerance_is_timed_but_cannot_win():
+    subject = with_values({CUDNN: 50})
+    rival = replace(subject.trial(CUDNN), error=0.2, tolerance=0.1)
+    heat = run_heat(
+        subject, [enter(subject.trial(point(8, 3)), "best"), enter(rival, "rival")], QUICK
+    )
+    assert heat.contenders[1].time_us == 50
+    assert choose(heat, [0, 1], [1]) == 0
+
+
+def test_a_leader_that_crashes_in_the_final_loses_and_the_noise_is_still_measured():
+    subject = Landscape(noise=0.002)
+    subject.dies_after[point(8, 3)] = 4
+    final = contest(subject)
+    assert final.at(final.winner).time_us == pytest.approx(103, rel=0.01)
+    crashed = [c for c in final.contenders if c.candidate == point(8, 3)]
+    assert {(c.status, c.time_us, c.samples) for c in crashed} == {("crashed", None, ())}
+    assert final.noise is not None
+
+
+def test_full_measures_the_winners_neighbours_and_moves_to_a_better_one():
+    final = contest(Landscape(), FULL, trials=1)
+    winner = final.at(final.winner)
+    assert winner.candidate == final.neighbours[0].candidate == point(8, 3)
+    changed = [
+        c.config.items() - winner.config.items() for c in final.neighbours if "neighbour" in c.roles
+    ]
+    assert sorted(map(len, changed)) == [1] * 22
+
+
+def test_a_spent_budget_buys_no_neighbour():
+    subject = Landscape()
+    contest(subject, FULL, trials=10, deadline=0)
+    assert subject.tried == [point(0, 0)]
+
+
+def test_the_sustained_speedup_is_their_time_over_ours_unless_one_fails():
+    subject = with_values({CUDNN: 125})
+    assert sustained_speedup(subject, point(8, 3), CUDNN) == 1.25
+    subject.dies_after[CUDNN] = 1
+    assert sustained_speedup(subject, point(8, 3), CUDNN) is None
+
+
+@pytest.mark.parametrize(("effort", "winner"), [(QUICK, point(8, 3)), (FULL, CUDNN)])
+def test_full_holds_the_final_again_where_short_samples_flatter_us(effort, winner):
+    subject = with_values({CUDNN: 105, FLASH: 300, UNFUSED: 900})
+    short = subject.sampler
+    subject.sampler = lambda c: (
+        lambda seconds: 97 if c == CUDNN and seconds > 0.1 else short(c)(seconds)
+    )
+    subject.settling_s = lambda: 0.12
+    final = contest(subject, effort, rivals=True, incumbents=[point(8, 4)])
+    assert (final.at(final.winner).candidate, final.at(final.own).candidate) == (
+        winner,
+        point(8, 3),
+    )
+    assert bool(final.neighbours) == effort.neighbours

@@ -1,0 +1,1 @@
+"""Finds and proves the best candidate of a space. It knows nothing of attention."""

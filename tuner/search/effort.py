@@ -1,0 +1,62 @@
+"""How hard to search, and how a run's time and trials are shared among its problems."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Effort:
+    name: str
+    trials: int  # of an average problem
+    seconds: float  # of an average problem, on a machine with 16 cores; may be infinite
+    finalists: int  # how many of the search's best enter the final
+    rounds: tuple[int, int]  # of the final: the fewest and the most
+    noise: float  # the final ends once its twins agree to within this fraction
+    # Of one sample in the final: the shortest and the longest. At 30 ms a card's power control
+    # swings between samples, and the twins of an H200 differed by 3% in place of 0.3%.
+    sample_s: tuple[float, float]
+    neighbours: bool  # whether to measure the winner with each one value changed
+    warm_rounds: int = 1  # rounds that bring the device to a steady state, and are dropped
+    settled_rounds: int = 0  # of a second final on long samples, where short ones mislead
+    final_share: float = 0.3  # of a problem's time
+
+
+QUICK = Effort(
+    "quick",
+    trials=64,
+    seconds=7.5,
+    finalists=3,
+    rounds=(10, 40),
+    noise=0.01,
+    sample_s=(0.004, 0.008),
+    neighbours=False,
+    final_share=0.2,
+)
+FULL = Effort(
+    "full",
+    trials=320,
+    seconds=28.0,
+    finalists=5,
+    rounds=(12, 100),
+    noise=0.005,
+    sample_s=(0.004, 0.012),
+    neighbours=True,
+    settled_rounds=6,
+    final_share=0.4,
+)
+
+_START_UP_S = 6.0  # the worker's start and the first compiles
+_EVEN_PART = 0.5  # of the budget is split evenly, so that no problem is left without a search
+
+
+def default_budget_s(effort: Effort, problems: int, cores: int) -> float:
+    """Compiles bound a search, so a machine with few cores gets up to twice as long."""
+    patience = min(2.0, max(1.0, math.sqrt(16 / cores)))
+    return patience * (_START_UP_S + problems * effort.seconds)
+
+
+def shares(loads: Sequence[float]) -> list[float]:
+    """Each problem's part of the budget, given its weight times its time. They average 1."""
+    mean = sum(loads) / len(loads)
+    return [_EVEN_PART + (1 - _EVEN_PART) * load / mean if mean else 1.0 for load in loads]

@@ -1,0 +1,133 @@
+"""The final: contenders interleaved in shuffled order on fresh samples, and who wins it."""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tuner.search.effort import Effort
+from tuner.search.statistics import estimate, is_gain, noise_floor
+from tuner.search.subject import Rejected, Subject
+from tuner.store.records import Candidate, Contender, Goal, Role, Trial
+
+_ROUNDS_TO_PLAN = 1.5  # times the fewest: samples are sized so that this many fit the time left
+_SLOW_HEAT_S = 10.0  # a late heat that has taken so long may end after fewer rounds
+_SLOW_ROUNDS = 5
+_SUSTAINED_S = 0.4
+
+
+@dataclass(frozen=True)
+class Heat:
+    contenders: tuple[Contender, ...]  # in the order that they were entered, and then the twin
+    noise: float | None  # None without twins
+
+
+def enter(trial: Trial, *roles: Role) -> Contender:
+    return Contender(**vars(trial), roles=roles)
+
+
+def run_heat(
+    subject: Subject,
+    entered: Sequence[Contender],
+    effort: Effort,
+    *,
+    deadline: float = math.inf,
+    seed: int = 0,
+    twin: bool = True,
+) -> Heat:
+    """Samples those whose trial was ok, and the first of them twice, until the noise is small.
+
+    The fewest rounds are run whatever the `deadline`. If one fails, the rest start again.
+    """
+    seats = list(entered)
+    running = [seat for seat, contender in enumerate(seats) if contender.status == "ok"]
+    twins = (running[0], len(seats)) if twin and running else ()
+    if twins:
+        running.append(len(seats))
+        seats.append(replace(seats[running[0]], roles=("twin",)))
+    samplers = {seat: subject.sampler(seats[seat].candidate) for seat in running}
+    samples: dict[int, list[float]] = {seat: [] for seat in running}
+    seconds = _sample_s(effort, len(running), deadline)
+    patience = max(deadline, time.monotonic() + _SLOW_HEAT_S)
+    (fewest, most), shuffler, noise = effort.rounds, random.Random(seed), None
+
+    for rounds in range(1 - effort.warm_rounds, most + 1):
+        for seat in shuffler.sample(running, len(running)):
+            try:
+                value = samplers[seat](seconds)
+            except Rejected as fault:
+                rest = _without(entered, seats[seat].candidate, fault)
+                return run_heat(subject, rest, effort, deadline=deadline, seed=seed, twin=twin)
+            if rounds > 0:
+                samples[seat].append(_rounded(value))
+        if rounds >= fewest or (rounds >= _SLOW_ROUNDS and time.monotonic() > patience):
+            noise = noise_floor(*(samples[seat] for seat in twins)) if twins else None
+            if noise is None or noise <= effort.noise or time.monotonic() >= deadline:
+                break
+    return Heat(tuple(_settled(c, samples.get(seat)) for seat, c in enumerate(seats)), noise)
+
+
+def sustained_speedup(subject: Subject, ours: Candidate, theirs: Candidate) -> float | None:
+    """Their time over ours, with each running alone for long enough to settle at its own clock.
+
+    In a heat all share one clock, which at the power limit flatters the hungrier kernel: on an H200
+    a lead of 1.21 over cuDNN was 1.14 alone. That is too slow and too noisy to choose a winner by.
+    """
+    try:
+        return subject.sampler(theirs)(_SUSTAINED_S) / subject.sampler(ours)(_SUSTAINED_S)
+    except Rejected:
+        return None
+
+
+def choose(
+    heat: Heat, among: Sequence[int], holders: Sequence[int | None], goal: Goal = "min"
+) -> int | None:
+    """The first of the `holders` that the best `among` these does not beat, or else that best."""
+    standing = [seat for seat in among if may_win(heat.contenders[seat])]
+    if not standing:
+        return None
+    best = (min if goal == "min" else max)(standing, key=lambda seat: heat.contenders[seat].value)
+    leading = heat.contenders[best].samples
+    for holder in holders:
+        if holder is not None and holder in standing:
+            held = heat.contenders[holder].samples
+            if not is_gain(leading, held, heat.noise or 0.0, goal):
+                return holder
+    return best
+
+
+def may_win(contender: Contender) -> bool:
+    """A rival that misses the tolerance is still timed, as the baseline, but it cannot win."""
+    if contender.status != "ok" or {"twin", "unfused"} & set(contender.roles):
+        return False
+    if contender.tolerance is None:
+        return True
+    return contender.error is not None and contender.error <= contender.tolerance
+
+
+def _sample_s(effort: Effort, contenders: int, deadline: float) -> float:
+    planned = _ROUNDS_TO_PLAN * effort.rounds[0] * max(contenders, 1)
+    shortest, longest = effort.sample_s
+    return min(max((deadline - time.monotonic()) / planned, shortest), longest)
+
+
+def _without(entered: Sequence[Contender], loser: Candidate, fault: Rejected) -> list[Contender]:
+    return [
+        replace(c, status=fault.status, reason=fault.reason) if c.candidate == loser else c
+        for c in entered
+    ]
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.9g}")
+
+
+def _settled(contender: Contender, samples: list[float] | None) -> Contender:
+    if samples is None:
+        return contender.with_value(None)
+    found = estimate(samples)
+    value, low, high = map(_rounded, (found.value, found.low, found.high))
+    if min(samples) > 0:
+        low = max(low, min(samples) / 2)  # the interval of a few wild times can reach below zero
+    return replace(contender.with_value(value), samples=tuple(samples), interval=(low, high))

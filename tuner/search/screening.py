@@ -1,0 +1,115 @@
+"""The search proper: propose, build ahead, and give each candidate one cheap trial."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from typing import Any
+
+from tuner.core.config import Config
+from tuner.search.proposals import Proposals
+from tuner.search.subject import Field, Subject
+from tuner.store.records import Candidate, Trial
+
+_LEAST_WINDOW = 4
+
+
+class Screening:
+    """`earlier` trials, from an interrupted run, count towards `trials` and are not repeated."""
+
+    def __init__(
+        self, subject: Subject, field: Field, trials: int, seed: int, earlier: Iterable[Trial] = ()
+    ) -> None:
+        self.subject = subject
+        self.trials: dict[Candidate, Trial] = {}
+        self.proposals = Proposals(subject, field, seed)
+        self._limit = trials
+        self._first = field.first
+        self._by_fingerprint: dict[str, Trial] = {}
+        self._duplicates: dict[Candidate, Trial] = {}
+        self._building: dict[Candidate, futures.Future[Any]] = {}
+        # What is proposed far ahead is proposed blind, which a short search cannot afford.
+        ahead = subject.width * 3 // 2 + 1 if subject.overlaps else subject.width
+        self._window = min(ahead, max(_LEAST_WINDOW, trials // 2))
+        for trial in earlier:
+            self._record(trial)
+
+    def build_ahead(self) -> None:
+        """Keeps the builders busy. An ask costs the same for one as for many, so it waits a bit."""
+        if len(self._building) <= (self._window * 3 // 4 if self.subject.overlaps else 0):
+            room = min(self._window, self._limit - len(self.trials)) - len(self._building)
+            for candidate in self.proposals.ask(max(room, 0)):
+                self._building[candidate] = self.subject.build(candidate)
+
+    def run(self, deadline: float, on_trial: Callable[[Trial], None]) -> None:
+        """Until the trials or the space are used up, or until `time.monotonic()` is `deadline`."""
+        while not self._is_late(deadline):
+            self.build_ahead()
+            if not self._building:
+                break
+            if candidate := self._next_built(deadline):
+                del self._building[candidate]
+                self._try(candidate, on_trial)
+        for future in self._building.values():
+            future.cancel()
+
+    def ranking(self) -> list[Trial]:
+        """The trials that passed, the best first."""
+        return sorted((t for t in self.trials.values() if t.status == "ok"), key=self.cost)
+
+    def cost(self, trial: Trial) -> float:
+        return trial.value if self.subject.goal == "min" else -trial.value
+
+    def idle_parameters(self) -> list[str]:
+        """Those whose every value gives the same code and launch, wherever that is looked at."""
+        suspects: dict[tuple[str, str], list[Candidate]] = {}
+        for duplicate, trial in self._duplicates.items():
+            for name, _ in duplicate.config.items() - trial.config.items():
+                suspects.setdefault((trial.kernel, name), []).append(trial.candidate)
+        return sorted(
+            f"{kernel}.{name}"
+            for (kernel, name), found in suspects.items()
+            if self._ignores(found[0], name)
+            and self._ignores(found[-1], name)
+            and self._ignores(self._freest(kernel, name), name)
+        )
+
+    def _ignores(self, centre: Candidate, name: str) -> bool:
+        around = self.proposals.around(centre)
+        line = [other for other in around if other.config[name] != centre.config[name]]
+        fingerprint = self.subject.fingerprint
+        return bool(line) and all(fingerprint(other) == fingerprint(centre) for other in line)
+
+    def _freest(self, kernel: str, name: str) -> Candidate:
+        """A config of this kernel in which the constraints leave `name` the most values."""
+        lines: dict[Config, list[Config]] = {}
+        for config in self.proposals.configs(kernel):
+            lines.setdefault(Config(config, **{name: 0}), []).append(config)
+        return Candidate(kernel, max(lines.values(), key=len)[0])
+
+    def _is_late(self, deadline: float) -> bool:
+        # The starting points are always tried: the slowest to compile may be the best by far.
+        tried = self.trials.keys() | self._duplicates.keys()
+        return time.monotonic() >= deadline and tried.issuperset(self._first)
+
+    def _next_built(self, deadline: float) -> Candidate | None:
+        if self.subject.overlaps:
+            timeout_s = min(max(deadline - time.monotonic(), 0.05), 60)
+            futures.wait(self._building.values(), timeout_s, futures.FIRST_COMPLETED)
+        else:
+            futures.wait(self._building.values())
+        return next((c for c, future in self._building.items() if future.done()), None)
+
+    def _try(self, candidate: Candidate, on_trial: Callable[[Trial], None]) -> None:
+        if same := self._by_fingerprint.get(self.subject.fingerprint(candidate)):
+            self._duplicates[candidate] = same
+            self.proposals.tell(candidate, self.cost(same) if same.status == "ok" else None)
+        else:
+            trial = self.subject.trial(candidate)
+            on_trial(trial)
+            self._record(trial)
+
+    def _record(self, trial: Trial) -> None:
+        self.trials[trial.candidate] = trial
+        self.proposals.tell(trial.candidate, self.cost(trial) if trial.status == "ok" else None)
+        if trial.fingerprint:
+            self._by_fingerprint.setdefault(trial.fingerprint, trial)

@@ -1,0 +1,70 @@
+"""What the search needs of the thing that it tunes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.core.config import Config
+from tuner.store.records import Candidate, Goal, Status, Trial
+
+# Takes about how many seconds to spend, and returns one fresh measurement. Raises Rejected.
+Sampler = Callable[[float], float]
+
+
+class Rejected(Exception):
+    """This candidate has failed; others may not."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status = status
+        self.reason = reason
+
+
+class Subject(ABC):
+    """Builds, checks and measures candidates. One that builds inside `trial` needs two methods."""
+
+    name: str  # the `problem` of its trials
+    goal: Goal = "min"
+    width: int = 1  # how many builds can run at once
+    overlaps: bool = False  # whether builds may run while something is measured
+    built: Collection[Hashable] = ()  # the `build_key` of all that costs nothing more to build
+
+    @abstractmethod
+    def trial(self, candidate: Candidate) -> Trial:
+        """Checks, and then measures cheaply. A candidate's failure is a status, never an error."""
+
+    @abstractmethod
+    def sampler(self, candidate: Candidate) -> Sampler:
+        """For a candidate whose trial was ok, in this process or an earlier one."""
+
+    def build(self, candidate: Candidate) -> Future[Any]:
+        """Starts building ahead of the trial, which reports any failure. May be cancelled."""
+        nothing: Future[None] = Future()
+        nothing.set_result(None)
+        return nothing
+
+    def build_key(self, candidate: Candidate) -> Hashable:
+        """Equal for candidates that share a build."""
+        return candidate
+
+    def settling_s(self) -> float:
+        """Asked after a heat: how long a sample must be to owe nothing to the one before it."""
+        return 0.0
+
+    def fingerprint(self, candidate: Candidate) -> str:
+        """Once built: equal for candidates that would do just the same, or empty if unknown."""
+        return ""
+
+
+@dataclass(frozen=True)
+class Field:
+    """Who takes part in one search and its final."""
+
+    # For each kernel, what lists its valid configs. That can be slow, so it is called at need.
+    spaces: Mapping[str, Callable[[], Iterable[Config]]]
+    first: Sequence[Candidate]  # tried before any other; each kernel should have one
+    default: Candidate | None
+    incumbents: Sequence[Candidate] = ()  # keep a tie, the first before the second
+    outward: bool = False  # search outward from the first config, for want of trials
