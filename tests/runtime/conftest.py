@@ -1,0 +1,17 @@
+import pytest
+
+from tuner.runtime import catalog
+
+
+@pytest.fixture(autouse=True)
+def fresh_runtime(results):
+    """As in a new process, but for the kernels that are loaded."""
+    catalog._warned.clear()
+    catalog.refresh()
+    yield
+    catalog._used.clear()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,78 @@
+"""The examples for the runtime, run as their readers would run them."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tuner
+from tests.runtime.answers import normal
+from tuner.core.inputs import random_inputs
+from tuner.store.lookup import read_lookup
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_the_chess_network_prints_a_line_for_each_attention_and_batch(capsys):
+    example("chess_network")["main"](["--layers", "1", "--batch", "1", "2", "--repeats", "3"])
+    header, *lines = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert " ".join(header[1:]) == "size mean nps mean ms sdev cv max nps median min nps"
+    names = ("unfused", "pytorch", "tuner")
+    assert [line[:2] for line in lines] == [[name, batch] for batch in "12" for name in names]
+    for line in lines:
+        batch, mean_nps, mean_ms, _, _, best, median, worst = map(float, line[1:])
+        assert mean_nps == pytest.approx(1e3 * batch / mean_ms, rel=0.01, abs=1)
+        assert worst <= median <= best
+
+
+@torch.no_grad()
+def test_the_chess_network_is_the_same_under_each_attention(device):
+    chess = example("chess_network")
+    network, planes = chess["Network"](layers=1).to(device), normal(2, 64, 112, device=device)
+    unfused, *fused = (network(planes, attend) for attend in chess["ATTENTIONS"].values())
+    for output in fused:
+        torch.testing.assert_close(output, unfused, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_dilated_attention_equals_the_dense_reference(device, is_causal):
+    dilated = example("dilated_attention")
+    arguments = (*normal(3, 2, 120, 3, 64, device=device), [(20, 1), (60, 2), (120, 7)], is_causal)
+    output, expected = (
+        dilated["dilated_attention"](*arguments),
+        dilated["dense_reference"](*arguments),
+    )
+    torch.testing.assert_close(output.double(), expected, atol=3e-6, rtol=0)
+
+
+def test_ring_attention_on_two_ranks_equals_the_dense_reference():
+    command = [sys.executable, EXAMPLES / "ring_attention.py", "--ranks", "2"]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    errors = re.findall(r"dense attention: (\S+)", printed)
+    assert [float(error) < 3e-6 for error in errors] == [True, True]
+
+
+@pytest.mark.network
+def test_a_pretrained_model_is_recorded_tuned_and_served(results, capsys):
+    try:
+        example("transformers_model")["main"](["--tokens", "3", "--trials", "1"])
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    sdpa, ours = (
+        line.partition("second: ")[2] for line in capsys.readouterr().out.splitlines()[-2:]
+    )
+    assert ours == sdpa != ""
+    (lookup,) = map(read_lookup, results.glob("*.json"))
+    assert sorted(entry.problem.q_len > 1 for entry in lookup.entries) == [False, True]
+    for entry in lookup.entries:
+        problem = entry.problem
+        tensors = random_inputs(problem, "cpu" if lookup.device.vendor == "cpu" else "cuda").tensors
+        assert tuner.explain(*tensors, is_causal=problem.causal).source == "exact"

@@ -1,0 +1,13 @@
+"""Tells who served a call from the operators that ran, without changing the route that it takes."""
+
+import torch
+
+_ATTENTION = ("aten::_scaled_dot_product", "aten::_native_multi_head", "aten::_transformer_encoder")
+
+
+def by_pytorch(function):
+    """The result, and the names of PyTorch's attention kernels that had a part in it."""
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        result = function()
+    names = {event.name for event in profile.function_events}
+    return result, {name for name in names if name.startswith(_ATTENTION)}

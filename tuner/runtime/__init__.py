@@ -1,0 +1,1 @@
+"""Serving calls: lookup, kernel, launch."""

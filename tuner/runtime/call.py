@@ -1,0 +1,255 @@
+"""One attention call: its arguments validated, and folded to the four dimensions of a kernel."""
+
+import math
+import numbers
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tuner.core.errors import UsageError, unknown
+from tuner.core.inputs import TORCH_DTYPES, Inputs
+from tuner.core.problem import CHOICES, MAX_SIZE, Problem
+from tuner.runtime import modes
+
+Result = Tensor | tuple[Tensor, Tensor]
+Window = tuple[int | None, int | None]
+
+_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `attention` that are not tensors, in its order."""
+
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    align: str = "top_left"
+    window: Window | None = None
+    softcap: float | None = None
+    return_lse: bool = False
+    kernel: str | None = None
+
+    def values(self) -> tuple[Any, ...]:
+        return tuple(vars(self).values())
+
+    def validate(self) -> None:
+        for name in ("dropout_p", "scale", "softcap"):
+            number = getattr(self, name)
+            if number is not None and not isinstance(number, numbers.Real | Tensor):
+                raise UsageError(f"{name} must be a number, not {number!r}")
+        if self.dropout_p is None or not 0 <= self.dropout_p <= 1:
+            raise UsageError(f"dropout_p must be from 0 to 1, not {self.dropout_p}")
+        if self.align not in CHOICES["align"]:
+            raise unknown("align", str(self.align), CHOICES["align"])
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise UsageError(f"softcap must be above 0, not {self.softcap}; pass None for none")
+        if self.window is not None and not _is_window(self.window):
+            raise UsageError(
+                f"window must be (left, right), each a whole number from 0 or None for no bound, "
+                f"not {self.window!r}"
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    options: Options
+
+    @classmethod
+    def parse(cls, query: Any, key: Any, value: Any, mask: Any, options: Options) -> Self:
+        """Raises UsageError if the call is malformed."""
+        options.validate()
+        mask, options = without_causal_bias(mask, options)
+        call = cls(query, key, value, mask, options)
+        call._validate_types()
+        if not call.nested:
+            call._validate_shapes()
+        return call
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.query, self.key, self.value] + ([] if self.mask is None else [self.mask])
+
+    @property
+    def nested(self) -> bool:
+        return self.query.is_nested or self.key.is_nested or self.value.is_nested
+
+    @property
+    def outer_shape(self) -> tuple[int, ...]:
+        """The output's dimensions before its rows: batches, then heads."""
+        return self._outer_shape(self.key, self.value)
+
+    @property
+    def scale(self) -> float:
+        scale = self.options.scale
+        return max(self.query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+
+    def obstacle(self) -> str | None:
+        """Why these arguments are no `Problem`, and so beyond every kernel."""
+        if self.nested or not all(modes.is_plain(tensor) for tensor in self.tensors):
+            return "the kernels take plain dense tensors, not nested, sparse or subclassed ones"
+        if modes.transforming():
+            return "a tracer or a function transform has to see PyTorch's own operators"
+        if self.query.device.type not in ("cpu", "cuda"):
+            return f"no kernel runs on {self.query.device.type} tensors"
+        if self.query.dtype not in _DTYPE_NAMES:
+            return f"the kernels compute in fp16, bf16 and fp32, not {self.query.dtype}"
+        if self.options.dropout_p:
+            return "the kernels have no dropout"
+        if not all(tensor.numel() for tensor in self.tensors):
+            return "a tensor is empty"
+        if not math.isfinite(self.scale):
+            return f"the scale is {self.scale}"
+        key_heads, value_heads = _heads(self.key), _heads(self.value)
+        if key_heads != value_heads and min(key_heads, value_heads) > 1:
+            return f"key has {key_heads} heads and value has {value_heads}"
+        if max(math.prod(self.outer_shape), self.query.shape[-2], self.key.shape[-2]) > MAX_SIZE:
+            return f"a size is above {MAX_SIZE}"
+        return None
+
+    def inputs(self) -> Inputs:
+        """The call as a problem; its tensors are views wherever views can express them."""
+        query, key, value, mask = self.folded()
+        batch, heads, q_len, head_dim = query.shape
+        _, kv_heads, kv_len, v_head_dim = value.shape
+        options = self.options
+        left, right = (None if end is None else int(end) for end in options.window or (None, None))
+        rows = query if q_len > 1 else key
+        problem = Problem(
+            *(batch, heads, q_len, head_dim, kv_heads, kv_len, v_head_dim),
+            dtype=_DTYPE_NAMES[query.dtype],
+            causal=bool(options.is_causal),
+            align=options.align,
+            mask="none" if mask is None else "bool" if mask.dtype == torch.bool else "bias",
+            mask_shape="bhqk" if mask is None else _mask_shape(mask, (batch, heads, q_len, kv_len)),
+            window_left=left,
+            window_right=right,
+            softcap=None if options.softcap is None else float(options.softcap),
+            layout="blhd" if rows.stride(1) < rows.stride(2) else "bhld",
+        )
+        return Inputs(problem, query, key, value, mask, self.scale)
+
+    def folded(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The tensors with four dimensions each, and every broadcast but the mask's spelt out."""
+        *batches, heads = self.outer_shape or (1,)
+        batches = batches or [1]
+        kv_heads = max(_heads(self.key), _heads(self.value))
+        query = _fold(self.query, batches, heads)
+        key, value = _fold(self.key, batches, kv_heads), _fold(self.value, batches, kv_heads)
+        if (mask := self.mask) is not None:
+            mask = mask[(None,) * (2 - mask.ndim)] if mask.ndim < 2 else mask
+            shared = all(size == 1 for size in mask.shape[:-3])
+            mask = _fold(mask, [1] * len(batches) if shared else batches, _heads(mask))
+        return query, key, value, mask
+
+    @property
+    def _shapes(self) -> str:
+        query, key, value = (list(tensor.shape) for tensor in self.tensors[:3])
+        return f"query {query}, key {key} and value {value}"
+
+    def _outer_shape(self, *others: Tensor) -> tuple[int, ...]:
+        grouped = self.options.enable_gqa
+        shapes = [(*t.shape[:-3], 1) if grouped else tuple(t.shape[:-2]) for t in others]
+        outer = _broadcast([tuple(self.query.shape[:-2]), *shapes])
+        if outer is None:
+            hint = "" if grouped else "; for grouped heads pass enable_gqa=True"
+            raise UsageError(f"the batches and heads of {self._shapes} do not broadcast{hint}")
+        return outer
+
+    def _validate_types(self) -> None:
+        for name, tensor in zip(("query", "key", "value", "attn_mask"), self.tensors, strict=False):
+            if not isinstance(tensor, Tensor):
+                raise UsageError(f"{name} must be a tensor, not {type(tensor).__name__}")
+            if tensor.device != self.query.device:
+                raise UsageError(f"{name} is on {tensor.device}, but query on {self.query.device}")
+        dtype = self.query.dtype
+        if not (dtype == self.key.dtype == self.value.dtype and dtype.is_floating_point):
+            raise UsageError(
+                "query, key and value must share one floating-point dtype, not "
+                f"{dtype}, {self.key.dtype} and {self.value.dtype}"
+            )
+        if self.mask is not None and self.mask.dtype not in (torch.bool, torch.float32, dtype):
+            raise UsageError(
+                f"attn_mask must be bool, float32 or of the query's dtype, not {self.mask.dtype}"
+            )
+
+    def _validate_shapes(self) -> None:
+        query, key, value, grouped = self.query, self.key, self.value, self.options.enable_gqa
+        if min(query.ndim, key.ndim, value.ndim) < (3 if grouped else 2):
+            least = "[heads, length, dim]" if grouped else "[length, dim]"
+            raise UsageError(f"{self._shapes} must each end in {least}")
+        if query.shape[-1] != key.shape[-1]:
+            raise UsageError(f"query and key must have one head_dim, but there are {self._shapes}")
+        if key.shape[-2] != value.shape[-2]:
+            raise UsageError(f"key and value must have one length, but there are {self._shapes}")
+        for heads in (_heads(key), _heads(value)) if grouped else ():
+            if heads != _heads(query) and (heads == 0 or _heads(query) % heads):
+                raise UsageError(f"{heads} KV heads do not divide {_heads(query)} query heads")
+        self._outer_shape(key, value)
+        scores = (*self._outer_shape(key), query.shape[-2], key.shape[-2])
+        if self.mask is not None and _broadcast([scores, tuple(self.mask.shape)]) != scores:
+            raise UsageError(
+                f"attn_mask {list(self.mask.shape)} does not broadcast to the scores {list(scores)}"
+            )
+
+
+def without_causal_bias(mask: Any, options: Options) -> tuple[Any, Options]:
+    """A `CausalBias` has no data, only a variant. Its module is slow to import, so we never do."""
+    if mask is None or type(mask) is Tensor:
+        return mask, options
+    module = sys.modules.get("torch.nn.attention.bias")
+    if module is None or not isinstance(mask, module.CausalBias):
+        return mask, options
+    align = "bottom_right" if mask.variant == module.CausalVariant.LOWER_RIGHT else "top_left"
+    if align != options.align and (options.is_causal or options.window is not None):
+        raise UsageError(f"attn_mask is a CausalBias at the {align}; pass align={align!r} too")
+    return None, replace(options, is_causal=True, align=align)
+
+
+def _is_window(window: object) -> bool:
+    if not (isinstance(window, tuple | list) and len(window) == 2):
+        return False
+    return all(
+        end is None or (isinstance(end, numbers.Integral) and int(end) >= 0) for end in window
+    )
+
+
+def _heads(tensor: Tensor) -> int:
+    return tensor.shape[-3] if tensor.ndim > 2 else 1
+
+
+def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """As `torch.broadcast_shapes`, whose first call imports SymPy for half a second."""
+    rank = max([len(shape) for shape in shapes])
+    common = [1] * rank
+    for shape in shapes:
+        for dim, size in enumerate(shape, rank - len(shape)):
+            if common[dim] == 1:
+                common[dim] = size
+            elif size != 1 and size != common[dim]:
+                return None
+    return tuple(common)
+
+
+def _fold(tensor: Tensor, batches: list[int], heads: int) -> Tensor:
+    shape = (*batches, heads, *tensor.shape[-2:])
+    return (tensor if tensor.shape == shape else tensor.expand(shape)).flatten(0, -4)
+
+
+def _mask_shape(mask: Tensor, scores: tuple[int, ...]) -> str:
+    batch, head, row, key = (
+        full > 1 and (size == 1 or stride == 0)
+        for full, size, stride in zip(scores, mask.shape, mask.stride(), strict=True)
+    )
+    # With one head or one query, a padding mask still goes by its usual name.
+    head, row = head or (row and scores[1] == 1), row or (head and scores[2] == 1)
+    broadcast = (batch, head, row, key)
+    return "".join("1" if one else name for one, name in zip(broadcast, "bhqk", strict=True))

@@ -1,0 +1,109 @@
+"""What the runtime knows: the families, the lookup files, and the routes made from them."""
+
+import os
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tuner.core.device import Device
+from tuner.families import NAMES, built_in
+from tuner.families.family import Family
+from tuner.families.user import read_kernel
+from tuner.store.lookup import read_lookup
+from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
+
+MAX_ROUTES = 1024
+
+# From a call's signature to what serves it. Only this module writes it.
+routes: OrderedDict[object, Callable[..., Any]] = OrderedDict()
+
+_lock = threading.RLock()
+_used: list[Path] = []
+_kernels: dict[str, Family] = {}
+_stamps: object = None
+_files: list[LookupFile] = []
+_tiers: dict[Device, Tiers] = {}
+_warned: set[str] = set()
+
+
+def use(*paths: str | os.PathLike[str]) -> None:
+    """Adds lookup files, and the `.toml` search spaces of your own kernels, to what is served.
+
+    The lookup files are read ahead of the usual ones, the latest first.
+    """
+    named = [Path(path).expanduser() for path in paths]
+    kernels = [read_kernel(path) for path in named if path.suffix.lower() == ".toml"]
+    files = [path.resolve() for path in named if path.suffix.lower() != ".toml"]
+    for path in files:
+        read_lookup(path)  # whoever names a file wants an error, not a warning
+    with _lock:
+        _kernels.update({kernel.name: kernel for kernel in kernels})
+        routes.clear()
+        _used[:] = dict.fromkeys([*reversed(files), *_used])
+        refresh()
+
+
+def family_names() -> tuple[str, ...]:
+    """Every family that a lookup entry or `kernel=` may name, in the order of preference."""
+    return (*NAMES, *_kernels)
+
+
+def family(name: str) -> Family:
+    return _kernels.get(name) or built_in(name)
+
+
+def tiers(device: Device) -> Tiers:
+    with _lock:
+        if _stamps is None:
+            refresh()
+        if device not in _tiers:
+            _tiers[device] = Tiers(_files, device)
+        return _tiers[device]
+
+
+def refresh() -> None:
+    """Reads the lookup files again if any has come, gone or changed."""
+    global _stamps
+    with _lock:
+        places = lookup_places(_used)
+        stamps = [[(path, _stamp(path)) for path in paths] for paths in places]
+        if stamps == _stamps:
+            return
+        complaints: list[str] = []
+        _files[:] = read_files(places, complaints.append)
+        _stamps = stamps
+        _tiers.clear()
+        routes.clear()
+    for complaint in complaints:
+        warn_once(f"{complaint}. Going on without that file")
+
+
+def remember(signature: object, route: Callable[..., Any]) -> None:
+    with _lock:
+        routes[signature] = route
+        if len(routes) > MAX_ROUTES:
+            routes.popitem(last=False)
+
+
+def forget_routes() -> None:
+    with _lock:
+        routes.clear()
+
+
+def warn_once(message: str) -> None:
+    with _lock:
+        if message in _warned:
+            return
+        _warned.add(message)
+    warnings.warn(f"attention-tuner: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

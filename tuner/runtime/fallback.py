@@ -1,0 +1,156 @@
+"""Any call in PyTorch's own operators, so with gradients, dropout, tracing and every dtype."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.core.errors import UsageError
+from tuner.runtime import modes
+from tuner.runtime.call import Call, Options, Result
+
+MAX_GRID = 65535  # PyTorch's GPU kernels put batches and heads on grid axes that end here
+_CHUNK_SCORES = 2**24  # bounds the memory of one step, whatever the lengths
+_MIN_CHUNK_ROWS = 16
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_PUBLIC = torch._C._nn.scaled_dot_product_attention
+
+intercepted = False  # whether PyTorch's public function leads back to us
+
+
+def original(query: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    """PyTorch's attention, also while `patch` stands in for it."""
+    if torch.compiler.is_compiling() or not (intercepted and modes.is_plain(query)):
+        return _PUBLIC(query, *arguments, **keywords)
+    return composite_kernel(query, *arguments, **keywords)
+
+
+def composite_kernel(*arguments: Any, **keywords: Any) -> Tensor:
+    """The kernel that PyTorch itself registers for the operator, which picks a back end."""
+    return _OPERATOR._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
+
+
+def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:
+    """PyTorch's attention with this call's options, if it has words for them."""
+    options = call.options
+    if options.softcap is not None or options.return_lse or not _pytorch_copes(call):
+        return None
+    first, last = _band(call) if not call.nested else _nested_band(options)
+    causal = last is not None
+    if first is not None or (causal and (last != 0 or call.mask is not None)):
+        return None
+    dropout_p, scale = options.dropout_p, options.scale
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        return original(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
+
+    return attend
+
+
+def by_pytorch(call: Call) -> Result:
+    if attend := one_call(call, bool(call.options.enable_gqa)):
+        return attend(call.query, call.key, call.value, call.mask)
+    if call.nested:
+        raise UsageError("nested tensors take only the arguments that PyTorch's attention has")
+    q_len, kv_len = call.query.shape[-2], call.key.shape[-2]
+    plain = call.options.softcap is None and not call.options.return_lse and _pytorch_copes(call)
+    step = _masked_rows if plain else _unfused_rows
+    if torch.compiler.is_compiling():  # a loop would tie the graph to one length
+        output, lse = step(call, 0, q_len)
+    else:
+        held = call.mask.shape[:-2] if plain and call.mask is not None else ()
+        row_scores = kv_len * math.prod(held if plain else call.outer_shape)
+        rows = max(_MIN_CHUNK_ROWS, _CHUNK_SCORES // max(row_scores, 1))
+        parts = [step(call, at, min(at + rows, q_len)) for at in range(0, max(q_len, 1), rows)]
+        output = torch.cat([part[0] for part in parts], -2)
+        lse = None if plain else torch.cat([part[1] for part in parts], -1)
+    return (output, lse) if call.options.return_lse else output
+
+
+def _pytorch_copes(call: Call) -> bool:
+    """False for calls that PyTorch's attention sends to a fused kernel, which then fails."""
+    mask, query = call.mask, call.query
+    if call.nested:
+        return True
+    if mask is not None and mask.ndim < 2:
+        return False
+    if not query.is_cuda:
+        return True
+    if query.ndim == 4 and max(query.shape[0], query.shape[1]) > MAX_GRID:
+        return False
+    if mask is None:
+        return True
+    return mask.dtype in (torch.bool, query.dtype) and mask.shape[-1] == call.key.shape[-2]
+
+
+def _band(call: Call) -> tuple[int | None, int | None]:
+    """Query i sees key j if first <= j - i <= last. None stands for a side that hides nothing."""
+    options, q_len, kv_len = call.options, call.query.shape[-2], call.key.shape[-2]
+    left, right = options.window or (None, None)
+    right = 0 if options.is_causal else right
+    diagonal = kv_len - q_len if options.align == "bottom_right" else 0
+    if options.align == "bottom_right" and q_len == 1:
+        right = None
+    return None if left is None else diagonal - left, None if right is None else diagonal + right
+
+
+def _nested_band(options: Options) -> tuple[int | None, int | None]:
+    foreign = options.window is not None or options.align != "top_left"
+    return 0 if foreign else None, 0 if options.is_causal else None
+
+
+def _bias_rows(call: Call, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+    """The mask and the band of some query rows, as one term to add to the scores."""
+    device, mask = call.query.device, call.mask
+    first, last = _band(call)
+    visible = torch.ones(stop - start, call.key.shape[-2], dtype=torch.bool, device=device)
+    visible = visible if first is None else visible.triu(first + start)
+    visible = visible if last is None else visible.tril(last + start)
+    if mask is not None and mask.ndim >= 2 and mask.shape[-2] != 1:
+        mask = mask[..., start:stop, :]
+    if mask is not None and mask.dtype != torch.bool:
+        return torch.where(visible, mask, -math.inf).to(dtype)
+    zero = torch.zeros((), dtype=dtype, device=device)
+    return torch.where(visible if mask is None else visible & mask, zero, -math.inf)
+
+
+def _masked_rows(call: Call, start: int, stop: int) -> tuple[Tensor, Any]:
+    options, query = call.options, call.query[..., start:stop, :]
+    like = query if call.mask is None or call.mask.dtype == torch.bool else call.mask
+    bias = _bias_rows(call, start, stop, like.dtype)
+    blind = (bias == -math.inf).all(-1, keepdim=True)
+    output = original(
+        *(query, call.key, call.value, bias.masked_fill(blind, 0), options.dropout_p),
+        scale=options.scale,
+        enable_gqa=bool(options.enable_gqa),
+    )
+    return output.masked_fill(blind, 0), None
+
+
+def _unfused_rows(call: Call, start: int, stop: int) -> tuple[Tensor, Any]:
+    options, dtype = call.options, torch.promote_types(call.query.dtype, torch.float32)
+    query = call.query[..., start:stop, :].to(dtype)
+    scores = _product(query, call.key.to(dtype).mT, options.enable_gqa) * call.scale
+    if options.softcap is not None:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores = scores + _bias_rows(call, start, stop, dtype)
+    # A row that sees no key gets finite scores first, or its gradient would be NaN.
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(blind, 0)
+    weights = scores.softmax(-1).masked_fill(blind, 0)
+    if options.dropout_p:
+        weights = torch.nn.functional.dropout(weights, options.dropout_p)
+    output = _product(weights, call.value.to(dtype), options.enable_gqa).to(call.query.dtype)
+    lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+    return output, lse.expand(output.shape[:-1])
+
+
+def _product(rows: Tensor, shared: Tensor, grouped: bool) -> Tensor:
+    """`rows @ shared`, where a group of heads of `rows` may meet one head of `shared`."""
+    if not grouped or rows.shape[-3] == shared.shape[-3]:
+        return rows @ shared
+    group = rows.shape[-3] // shared.shape[-3]
+    stacked = rows.unflatten(-3, (shared.shape[-3], group)).flatten(-3, -2)
+    return (stacked @ shared).unflatten(-2, (group, rows.shape[-2])).flatten(-4, -3)

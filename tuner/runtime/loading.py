@@ -1,0 +1,68 @@
+"""Builds, loads and checks each kernel once in a process."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from tuner.backends.backend import Backend
+from tuner.core.config import Config
+from tuner.core.errors import TunerError
+from tuner.core.problem import Variant
+from tuner.families.family import Family
+from tuner.jit.build import Builder
+from tuner.jit.cases import awkward_cases
+from tuner.jit.check import check_fully, passed_before
+from tuner.jit.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A legal config that fits its variant."""
+
+    family: Family
+    variant: Variant
+    config: Config
+
+
+_lock = threading.RLock()
+_outcomes: dict[object, Kernel | str] = {}
+
+
+def outcome(backend: Backend, recipe: Recipe) -> Kernel | str | None:
+    """The checked kernel, or why there is none, or None if `load` has not been asked for it."""
+    return _outcomes.get(_key(backend, recipe))
+
+
+def load(backend: Backend, recipes: Iterable[Recipe]) -> None:
+    """Compiles what the cache lacks, on all cores, and checks what has not passed before."""
+    with _lock, Builder() as builder:
+        missing = [recipe for recipe in dict.fromkeys(recipes) if not outcome(backend, recipe)]
+        sources = [r.family.source(r.variant, r.config, backend.device) for r in missing]
+        futures = [builder.submit(source) for source in sources]
+        try:
+            for recipe, future in zip(missing, futures, strict=True):
+                try:
+                    binary = future.result()
+                    kernel = Kernel(backend, recipe.family, recipe.variant, recipe.config, binary)
+                    result = _fault(kernel) or kernel
+                except torch.OutOfMemoryError:
+                    raise  # no fault of the kernel's, so the next call may try again
+                except (TunerError, RuntimeError, OSError) as error:
+                    result = f"it cannot be built or launched ({error})"
+                _outcomes[_key(backend, recipe)] = result
+        finally:
+            awkward_cases.cache_clear()  # the application has better uses for the memory
+
+
+def _key(backend: Backend, recipe: Recipe) -> object:
+    return backend.torch_device, backend.device.multiprocessors, recipe
+
+
+def _fault(kernel: Kernel) -> str | None:
+    if passed_before(kernel):
+        return None
+    with torch.inference_mode(), torch.device("cpu"):
+        fault = check_fully(kernel).fault
+    return f"it failed its check {fault}" if fault else None

@@ -1,0 +1,73 @@
+"""Loads ahead of time every kernel that a workload can reach."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from tuner.backends import open_backend
+from tuner.core.device import Device
+from tuner.core.problem import SIZES, Problem, Variant
+from tuner.core.space import facts
+from tuner.core.workload import read_workload
+from tuner.families.family import Family
+from tuner.runtime import catalog, loading
+from tuner.runtime.loading import Recipe
+from tuner.runtime.selection import recipe_for
+
+# Facts that differ between calls of one kind.
+_VARYING = {*SIZES, "causal", "align", "mask_shape", "layout"}
+
+
+def preload(workload: str | os.PathLike[str]) -> None:
+    """Loads and checks each kernel that may serve the workload's kinds of problem, at any size.
+
+    It does so for the current GPU, or for the CPU where there is none. Afterwards such calls
+    compile nothing, and so can be captured in a CUDA graph.
+    """
+    on_gpu = torch.cuda.is_available()
+    backend = open_backend(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+    catalog.refresh()
+    recipes: list[Recipe] = []
+    for row in read_workload(os.fspath(workload), on_cpu=not on_gpu):
+        for variant in dict.fromkeys((row.problem.variant(), row.problem.variant(fp32_bias=True))):
+            recipes += _tuned(row.problem, variant, backend.device)
+            for name in catalog.family_names():
+                recipes += _defaults(catalog.family(name), row.problem, variant, backend.device)
+    loading.load(backend, recipes)
+
+
+def _tuned(problem: Problem, variant: Variant, device: Device) -> Iterator[Recipe]:
+    def kind(problem: Problem) -> object:
+        # Causal or not is one kind here, since a decoding step is both.
+        return problem.variant(), problem.window_left, problem.window_right
+
+    entries = (entry for file in catalog.tiers(device).files for entry in file.lookup.entries)
+    for entry in entries:
+        ours = entry.own if entry.kernel == "torch" else entry
+        if ours and ours.kernel in catalog.family_names() and kind(entry.problem) == kind(problem):
+            family = catalog.family(ours.kernel)
+            if not family.refusal(entry.problem, device):
+                recipe = recipe_for(family, variant, ours.config, device)
+                if isinstance(recipe, Recipe):
+                    yield recipe
+
+
+def _defaults(family: Family, problem: Problem, variant: Variant, device: Device) -> list[Recipe]:
+    """Each starting point that is the default at some size."""
+    lengths = ((1, 1), (1, 32768), (64, 64), (32768, 32768))
+    probes = [problem, *(replace(problem, q_len=q_len, kv_len=kv_len) for q_len, kv_len in lengths)]
+    probes = [probe for probe in probes if not family.refusal(probe, device)]
+    # Where no starting point fits, the default is searched for.
+    configs = [config for probe in probes for config in family.starts(probe, variant, device)[:1]]
+    sized = [s for s in family.space.starts if s.when and _VARYING & set(s.when.names)]
+    for start in family.space.starts if probes and sized else ():
+        fixed = start not in sized
+        if fixed and start.when and not start.when(facts(problem, device)):
+            continue
+        if not family.misfit(variant, config := family.complete(start.values), device):
+            configs.append(config)
+            if fixed:  # it applies at every size, so those after it never do
+                break
+    return [Recipe(family, variant, config) for config in configs]

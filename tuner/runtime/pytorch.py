@@ -1,0 +1,86 @@
+"""Which of PyTorch's fused kernels can serve a call, if any."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from tuner.core.inputs import Inputs
+from tuner.jit.baselines import FUSED, baseline
+from tuner.jit.kernel import ALIGNMENT_BYTES, Attend
+from tuner.runtime import fallback, modes
+from tuner.runtime.call import Call
+from tuner.store.tiers import Match
+
+# Back ends that hold a band as a dense mask. They stay, since a captured graph may read the mask.
+_with_band: dict[object, Attend] = {}
+
+
+def usual(call: Call, inputs: Inputs) -> Attend | None:
+    """The one that PyTorch itself would choose."""
+    if not _within_reach(call, inputs):
+        return None
+    problem = inputs.problem
+    grouped = problem.heads != problem.kv_heads
+    attend = fallback.one_call(call, grouped)
+    if attend is None:
+        return baseline("flash", inputs) if _flash_knows_band(inputs) else None
+    causal = problem.band[1] < problem.kv_len - 1
+    chosen = torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+    if chosen == SDPBackend.CUDNN_ATTENTION.value and problem.mask == "bool":
+        return _with_bias(attend)
+    return None if chosen == SDPBackend.MATH.value else attend
+
+
+def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
+    """The back end that won a lookup entry."""
+    name, problem = match.entry.config.get("backend"), inputs.problem
+    if name not in FUSED or not _within_reach(call, inputs):
+        return None
+    # cuDNN builds a plan for each new length, which a growing cache would pay for at every token.
+    growing = match.source != "exact" and problem.q_len < problem.kv_len
+    if name == "cudnn" and growing and match.entry.own:
+        return None
+    first, last = problem.band
+    plain_band = first <= 1 - problem.q_len and (last == 0 or last >= problem.kv_len - 1)
+    if plain_band or (name == "flash" and _flash_knows_band(inputs)):
+        return baseline(name, inputs)
+    # A dense mask is affordable for each tuned size, but not for every size that is near one.
+    if match.source != "exact" or (attend := baseline(name, inputs)) is None:
+        return None
+    key = (name, problem, inputs.scale, inputs.query.device)
+    if modes.capturing(inputs.query.device):  # a mask made now is filled only by this graph
+        return _with_band.get(key)
+    return _with_band.setdefault(key, attend)
+
+
+def _with_bias(attend: Attend) -> Attend:
+    """For cuDNN PyTorch hides keys behind a finite number, and a row that sees none is not 0."""
+
+    def biased(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
+        return attend(query, key, value, torch.where(mask, query.new_zeros(()), -math.inf))
+
+    return biased
+
+
+def _within_reach(call: Call, inputs: Inputs) -> bool:
+    """False for what rules them all out, whatever they claim."""
+    problem = inputs.problem
+    if call.options.return_lse or problem.softcap is not None:
+        return False
+    if inputs.scale <= 0 or inputs.variant.mask == "bias_fp32":
+        return False
+    if not inputs.query.is_cuda:
+        return True
+    aligned = all(t is None or t.data_ptr() % ALIGNMENT_BYTES == 0 for t in inputs.tensors)
+    return aligned and max(problem.batch, problem.heads) <= fallback.MAX_GRID
+
+
+def _flash_knows_band(inputs: Inputs) -> bool:
+    """On a GPU, FlashAttention's own operator puts the diagonal at the bottom right."""
+    problem = inputs.problem
+    shift = problem.kv_len - problem.q_len
+    causal = shift > 0 and problem.band == (-problem.q_len, shift)
+    return causal and problem.mask == "none" and inputs.query.is_cuda

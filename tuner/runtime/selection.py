@@ -1,0 +1,213 @@
+"""Chooses what serves a call, tier by tier, and says why."""
+
+import functools
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tuner.backends import open_backend
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.errors import unknown
+from tuner.core.inputs import Inputs
+from tuner.core.problem import Problem, Variant
+from tuner.families.family import Family, likeliest_first
+from tuner.families.user import UserKernel
+from tuner.jit.kernel import Attend, Kernel
+from tuner.runtime import catalog, loading, modes, pytorch
+from tuner.runtime.call import Call
+from tuner.runtime.loading import Recipe
+from tuner.store.lookup import Choice
+from tuner.store.tiers import Match
+
+_NEEDS_GRADIENT = (
+    "the call needs gradients, and the kernels have no backward pass; "
+    "for inference, run under torch.no_grad()"
+)
+_NOT_LOADED = (
+    "a kernel cannot be loaded during a graph capture, so PyTorch serves its calls in this graph; "
+    "call tuner.preload(workload) before capturing"
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What serves a call."""
+
+    kernel: str  # a family's name, or "torch"
+    config: dict[str, object]
+    source: str  # exact, nearest, related, untuned, default or unsupported
+    reason: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    source: str
+    reason: Callable[[], str]  # worded on demand: a generation selects at every token
+    # An `Attend` is one of PyTorch's fused kernels. None: PyTorch takes the call as it came.
+    server: Kernel | Attend | None = None
+    back_end: str | None = None  # the name of that fused kernel, where an entry chose it
+    lasting: bool = True  # whether equal calls may reuse it
+
+    def explanation(self) -> Explanation:
+        if isinstance(kernel := self.server, Kernel):
+            return Explanation(kernel.family.name, dict(kernel.config), self.source, self.reason())
+        config: dict[str, object] = {"backend": self.back_end} if self.back_end else {}
+        return Explanation("torch", config, self.source, self.reason())
+
+
+class _NotLoaded(Exception):
+    """The kernel that should serve would have to be loaded in the middle of a capture."""
+
+
+def select(call: Call, inputs: Inputs | None) -> Selection:
+    """`inputs` is None if the call has an obstacle."""
+    wanted = call.options.kernel
+    if wanted is not None and wanted not in (names := ("own", "torch", *catalog.family_names())):
+        raise unknown("kernel", str(wanted), names)
+    if inputs is None:
+        return Selection("unsupported", lambda: call.obstacle() or "", lasting=False)
+    if modes.needs_gradient(call.tensors):
+        return Selection("unsupported", lambda: _NEEDS_GRADIENT)
+    try:
+        selector = _Selector(call, inputs)
+        return selector.measured() or selector.untuned() or selector.default()
+    except _NotLoaded:
+        catalog.warn_once(_NOT_LOADED)
+        return Selection("unsupported", lambda: _NOT_LOADED, lasting=False)
+
+
+class _Selector:
+    def __init__(self, call: Call, inputs: Inputs) -> None:
+        self._call = call
+        self._inputs = inputs
+        self._problem = inputs.problem
+        self._variant = inputs.variant
+        self._wanted = call.options.kernel
+        self._backend = open_backend(str(inputs.query.device))
+        self._device = self._backend.device
+        self._passed_over: list[str] = []
+
+    def measured(self) -> Selection | None:
+        for match in catalog.tiers(self._device).matches(self._problem):
+            reason = functools.partial(_provenance, match)
+            for choice in filter(self._is_wanted, match.entry.choices):
+                if choice.kernel != "torch":
+                    if kernel := self._tuned_kernel(match, choice):
+                        return Selection(match.source, reason, kernel)
+                elif attend := pytorch.tuned(self._call, self._inputs, match):
+                    return Selection(match.source, reason, attend, choice.config.get("backend"))
+        return None
+
+    def untuned(self) -> Selection | None:
+        if self._wanted == "torch":
+            reason = functools.partial(
+                self._advice, "PyTorch was asked for, and none of its kernels"
+            )
+            return Selection("untuned", reason, pytorch.usual(self._call, self._inputs))
+        if self._wanted is None and (attend := pytorch.usual(self._call, self._inputs)):
+            return Selection("untuned", functools.partial(self._advice, "nothing"), attend)
+        return None
+
+    def default(self) -> Selection:
+        names = catalog.family_names() if self._wanted in (None, "own") else (self._wanted,)
+        families = likeliest_first(map(catalog.family, names), self._problem)
+        why = "one of ours was asked for" if self._wanted else "PyTorch has no fused kernel for it"
+        objections = []
+        for family in families:
+            kernel = family.refusal(self._problem, self._device) or self._default_kernel(family)
+            if isinstance(kernel, Kernel):
+                return Selection("default", lambda: self._advice(f"{why}, and nothing"), kernel)
+            objections.append(f"{family.name}: {kernel}")
+        return Selection("unsupported", lambda: f"no kernel serves it ({'; '.join(objections)})")
+
+    def _is_wanted(self, choice: Choice) -> bool:
+        return self._wanted in (None, choice.kernel, None if choice.kernel == "torch" else "own")
+
+    def _advice(self, subject: str) -> str:
+        flags = f"--device {self._backend.torch_device} --shape {self._problem.as_shape()}"
+        if self._wanted in catalog.family_names() and isinstance(
+            family := catalog.family(self._wanted), UserKernel
+        ):
+            flags += f" --space {shlex.quote(str(family.space.path))} --kernel {family.name}"
+        command = f"python -m tuner --quick {flags}"
+        if self._passed_over:
+            return f"{self._passed_over[0]}; to tune this call anew, run `{command}`"
+        return f"{subject} was measured for this call; to tune it, run `{command}`"
+
+    def _tuned_kernel(self, match: Match, choice: Choice) -> Kernel | None:
+        kernel: Kernel | str
+        if choice.kernel in catalog.family_names():
+            family = catalog.family(choice.kernel)
+            refusal = family.refusal(self._problem, self._device)
+            if refusal and match.source != "exact":
+                return None  # the entry is sound, only not at these sizes
+            recipe = refusal or recipe_for(family, self._variant, choice.config, self._device)
+            if isinstance(recipe, Recipe) and (declined := self._declined(recipe)):
+                if match.source != "exact":
+                    return None
+                recipe = declined
+            kernel = recipe if isinstance(recipe, str) else self._load(recipe)
+        else:
+            kernel = "it is not a built-in family, and its search space was not given to tuner.use"
+        if isinstance(kernel, Kernel):
+            return kernel
+        self._passed_over.append(
+            f"passing over the {choice.kernel} entry for {match.entry.problem} "
+            f"in {match.file.path}: {kernel}"
+        )
+        catalog.warn_once(self._passed_over[-1])
+        return None
+
+    def _default_kernel(self, family: Family) -> Kernel | str:
+        problem = self._problem
+        if problem.q_len < problem.kv_len:  # a growing cache asks anew only when it has doubled
+            problem = replace(problem, kv_len=1 << (problem.kv_len - 1).bit_length())
+        recipe = _default_recipe(family, problem, self._variant, self._device)
+        if recipe is None or self._declined(recipe):
+            recipe = _default_recipe(family, self._problem, self._variant, self._device)
+        if recipe is None:
+            return "no config fits"
+        if isinstance(kernel := self._load(recipe), str):
+            catalog.warn_once(f"passing over the default config of {family.name}: {kernel}")
+        return kernel
+
+    def _declined(self, recipe: Recipe) -> str | None:
+        return recipe.family.declines(self._problem, recipe.config, self._device)
+
+    def _load(self, recipe: Recipe) -> Kernel | str:
+        if known := loading.outcome(self._backend, recipe):
+            return known
+        if modes.capturing(self._backend.torch_device):
+            raise _NotLoaded
+        loading.load(self._backend, [recipe])
+        return self._load(recipe)
+
+
+def recipe_for(family: Family, variant: Variant, values: Config, device: Device) -> Recipe | str:
+    """An entry's config made complete, or why it may not be built."""
+    # 64.0 equals 64 and true equals 1, but only one of each pair is legal.
+    return _recipe_for(family, variant, values, device, repr(values))
+
+
+@functools.lru_cache(maxsize=4096)
+def _recipe_for(
+    family: Family, variant: Variant, values: Config, device: Device, _spelling: str
+) -> Recipe | str:
+    config = family.complete(values)
+    objection = family.illegal(config) or family.misfit(variant, config, device)
+    return objection or Recipe(family, variant, config)
+
+
+@functools.lru_cache(maxsize=256)
+def _default_recipe(
+    family: Family, problem: Problem, variant: Variant, device: Device
+) -> Recipe | None:
+    starts = family.starts(problem, variant, device)
+    return Recipe(family, variant, starts[0]) if starts else None
+
+
+def _provenance(match: Match) -> str:
+    return (
+        f"tuned for {match.entry.problem} on {match.file.lookup.device.name}, in {match.file.path}"
+    )
