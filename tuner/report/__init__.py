@@ -1,0 +1,1 @@
+"""Tables, plots, Markdown and HTML from a run folder."""

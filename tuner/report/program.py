@@ -1,0 +1,84 @@
+"""The answer and the result of a whole program, which has a metric in place of a time."""
+
+import math
+import tomllib
+from collections.abc import Iterator
+
+from tuner.report import wording
+from tuner.report.document import Block, Cell, Code, Fold, Highlight, Paragraph, Sentence, table
+from tuner.report.result import sample_statistics
+from tuner.report.subjects import Tuned
+from tuner.store.records import Contender, Manifest
+
+
+def has_check(manifest: Manifest) -> bool:
+    try:
+        commands = [tomllib.loads(space.text).get("command") for space in manifest.spaces]
+    except tomllib.TOMLDecodeError:
+        return False
+    return any(isinstance(command, dict) and command.get("check") for command in commands)
+
+
+def answer(program: Tuned) -> Sentence:
+    winner, start = program.winner, program.baseline
+    if winner is None:
+        return "Nothing was tuned: no config has won."
+    score = f"{wording.amount(winner)} {wording.reach(winner)}".strip()
+    better = "higher is better" if program.goal == "max" else "lower is better"
+    if start is None:
+        verdict = "The start config gave no result to compare it with."
+    elif winner is start:
+        verdict = "That is the start config: nothing beat it by more than the noise floor."
+    else:
+        gain = program.speed_up(winner, start)
+        factor = f", so the winner is {wording.ratio(gain)} as good" if gain else ""
+        verdict = f"The start config scores {wording.amount(start)}{factor}."
+    return Code(winner.config), f" wins with a metric of {score} ({better}). {verdict}"
+
+
+def highlights(program: Tuned) -> list[Highlight]:
+    winner, found = program.winner, []
+    if gain := program.speed_up(winner, program.baseline):
+        found.append(Highlight(wording.ratio(gain), "against the start config"))
+    if winner:
+        found.append(Highlight(wording.amount(winner), "the winner's metric"))
+    if program.final.noise is not None:
+        found.append(Highlight(wording.size(program.final.noise), "noise floor"))
+    return found
+
+
+def blocks(program: Tuned) -> Iterator[Block]:
+    entered = [c for c in program.final.contenders if "twin" not in c.roles]
+    if not entered:
+        yield Paragraph("No config reached the final.")
+        return
+    sign = 1 if program.goal == "min" else -1
+    entered.sort(key=lambda c: sign * c.value if c.status == "ok" else math.inf)
+    entered.sort(key=lambda c: c is not program.winner)
+    yield table((_row(program, contender) for contender in entered), ("config", "role"))
+    noise = program.final.noise
+    floor = "" if noise is None else f" The noise floor is {wording.size(noise)}."
+    yield Paragraph(f"The final ran these in shuffled rounds; intervals are 95%.{floor}")
+    samples = [
+        {"config": Code(c.config)} | sample_statistics(c) for c in entered if len(c.samples) > 1
+    ]
+    title = "Mean, median, min, max, sdev and cv of the samples"
+    yield Fold(title, (table(samples, ("config",)),), is_open=True)
+
+
+def _row(program: Tuned, contender: Contender) -> dict[str, Cell | str | None]:
+    roles = {"winner": contender is program.winner, "start": "default" in contender.roles}
+    row: dict[str, Cell | str | None] = {
+        "config": Code(contender.config),
+        "role": ", ".join(role for role, holds in roles.items() if holds),
+    }
+    if contender.status != "ok":
+        return row | {"metric": Cell(wording.failure(contender), tone="bad")}
+    row["metric"] = Cell(wording.amount(contender), wording.reach(contender), "strong")
+    start = program.baseline
+    if start and start is not contender and (gain := program.speed_up(contender, start)):
+        if program.beats(contender, start) or program.beats(start, contender):
+            row["against the start"] = Cell(wording.ratio(gain), tone="good" if gain > 1 else "bad")
+        else:
+            row["against the start"] = Cell(wording.ratio(gain), "(noise)", "quiet")
+    return row

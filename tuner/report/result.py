@@ -1,0 +1,231 @@
+"""The answer, and the section that gives it shape by shape."""
+
+import statistics
+from collections.abc import Iterable, Iterator
+
+import pandas as pd
+
+from tuner.core.cost import flops, moved_bytes
+from tuner.report import wording
+from tuner.report.document import Block, Cell, Code, Fold, Highlight, Paragraph, Table, table
+from tuner.report.subjects import Tuned
+from tuner.report.wording import MICROSECONDS, counted, digits, kernel_name, ratio
+from tuner.store.records import TORCH, Contender
+
+SHORT = 8  # with more shapes than this, tables of detail start folded
+_ALONE = (
+    " A final runs all kernels at one clock. Where the card was at its power limit, the column "
+    "alone has the speed-up with each at its own."
+)
+_RIVALS = {
+    "PyTorch": "PyTorch's fastest back end",
+    "default": "the default config",
+    "unfused": "unfused attention",
+}
+
+
+def speed_ups(shapes: list[Tuned]) -> pd.DataFrame:
+    """For each shape with a winner, its speed-up over each rival, or NaN."""
+    rows = [
+        {"causal": s.problem.causal, "group": s.group}
+        | {name: s.speed_up(s.winner, rival) for name, rival in _rivals(s).items()}
+        for s in shapes
+        if s.problem and s.winner
+    ]
+    frame = pd.DataFrame(rows, columns=["causal", "group", *_RIVALS])
+    return frame.astype({"causal": bool} | dict.fromkeys(_RIVALS, float))
+
+
+def answer(shapes: list[Tuned]) -> str:
+    winners = [s.winner for s in shapes if s.winner]
+    if not winners:
+        return "Nothing was tuned: no shape has a winner."
+    if all(winner.kernel == TORCH for winner in winners):
+        behind = [share for s in shapes if (share := s.speed_up(s.own, s.winner))]
+        mean = " (geometric mean)" * (len(behind) > 1)
+        best = f" Our best ran at {ratio(_average(behind))} its speed{mean}." if behind else ""
+        if not any(s.own for s in shapes):
+            return "PyTorch stays: no config of ours passed the check."
+        return f"PyTorch stays: no kernel of ours beat it by more than the noise floor.{best}"
+    frame, sentences = speed_ups(shapes), []
+    for name in [name for name in ("PyTorch", "unfused") if frame[name].notna().any()][:1]:
+        found = frame[name].dropna()
+        subject = "The winner runs" if len(winners) == 1 else "The winners run"
+        spread = (
+            f" (geometric mean of {len(found)} shapes, "
+            f"from {ratio(found.min())} to {ratio(found.max())})"
+        )
+        speed = f"at {ratio(_average(found))} the speed of {_RIVALS[name]}"
+        sentences.append(f"{subject} {speed}{spread * (len(found) > 1)}.")
+    if any(map(_sustained, shapes)):
+        steady = [x for s in shapes if (x := _sustained(s) or s.speed_up(s.winner, s.baseline))]
+        mean = ratio(_average(steady))
+        sentences.append(f"With each kernel running alone at the power limit, that is {mean}.")
+    ours = sum(winner.kernel != TORCH for winner in winners)
+    rest = f", and PyTorch keeps {len(winners) - ours}" * (ours < len(winners))
+    rest += f"; {len(shapes) - len(winners)} had no winner" * (len(winners) < len(shapes))
+    sentences.append(f"Tuned kernels win {ours} of {counted(len(shapes), 'shape')}{rest}.")
+    return " ".join(sentences)
+
+
+def highlights(shapes: list[Tuned]) -> list[Highlight]:
+    frame = speed_ups(shapes)
+    return [
+        Highlight(ratio(_average(frame[name].dropna())), f"against {label}")
+        for name, label in _RIVALS.items()
+        if frame[name].notna().any()
+    ]
+
+
+def blocks(shapes: list[Tuned]) -> Iterator[Block]:
+    won = [s for s in shapes if s.winner]
+    longest = max((s.speed_up(s.winner, s.baseline) or 0 for s in won), default=0)
+    is_short = len(shapes) <= SHORT
+    title = "Average speed-up (geometric mean), with the least and the greatest"
+    summary = [Fold(title, (_summary(speed_ups(shapes)),), is_open=True)] if len(won) > 1 else []
+    times = table((_times(s, longest) for s in shapes), ("group", "winner"))
+    if not won:
+        yield times
+        return
+    legend = Paragraph(
+        f"Times are in {MICROSECONDS} a call, with the winner's 95% interval. The speed-up is over "
+        "PyTorch's fastest fused back end. A shape reads: batch, heads/KV heads, query length, "
+        "key length, head size." + _ALONE * any(map(_sustained, won))
+    )
+    if is_short:
+        yield times
+        yield legend
+        yield from summary
+    else:  # below a long table, the summary would be missed
+        yield from summary
+        yield Fold("Each shape", (times, legend), is_open=True)
+    yield Fold("Throughput and peak memory", (table(map(_throughput, won)),), is_short)
+    if configs := [_config(s, s.own) for s in won if s.own]:
+        yield Fold(
+            "The best config of each shape", (table(configs, ("kernel", "config")),), is_short
+        )
+    samples = [
+        s.label | {"of": name} | sample_statistics(contender) | _noise(s, name)
+        for s in won
+        for name, contender in ({"winner": s.winner} | _rivals(s)).items()
+        if contender and len(contender.samples) > 1
+    ]
+    title = f"Mean, median, min, max, sdev and cv of the samples ({MICROSECONDS})"
+    yield Fold(title, (table(samples, ("of",)),))
+
+
+def sample_statistics(contender: Contender) -> dict[str, str]:
+    samples = pd.Series(contender.samples)
+    found = samples.agg(["mean", "median", "min", "max"])
+    sdev, mean = samples.std(), abs(samples.mean())
+    return (
+        {"samples": str(len(samples))}
+        | {str(name): digits(value, 4) for name, value in found.items()}
+        | {"sdev": digits(sdev, 2), "cv": wording.size(sdev / mean) if mean else "-"}
+    )
+
+
+def _rivals(shape: Tuned) -> dict[str, Contender | None]:
+    return {"PyTorch": shape.baseline, "default": shape.default, "unfused": shape.unfused}
+
+
+def _sustained(shape: Tuned) -> float | None:
+    """It is measured of our best config, so it says nothing of a shape that PyTorch won."""
+    return shape.final.sustained_speedup if shape.winner is shape.own else None
+
+
+def _average(ratios: Iterable[float]) -> float:
+    return statistics.geometric_mean(ratios)
+
+
+def _times(shape: Tuned, longest: float) -> dict[str, Cell | str | None]:
+    winner, baseline, own = shape.winner, shape.baseline, shape.own
+    row: dict[str, Cell | str | None] = {
+        "#": Cell(str(shape.number), tone="quiet", anchor=f"shape-{shape.number}"),
+        "shape": shape.title,
+    }
+    if winner is None:
+        why = "skipped" if shape.final.skipped else "none" if shape.finished else "unfinished"
+        return row | {"winner": Cell(why, tone="bad")}
+    backend = str(baseline.config.get("backend", "")) if baseline else ""
+    return row | {
+        "winner": kernel_name(winner),
+        "speed-up": _speed_up(shape, winner, longest),
+        "alone": ratio(alone) if (alone := _sustained(shape)) else None,
+        f"time ({MICROSECONDS})": Cell(wording.amount(winner), wording.reach(winner), "strong"),
+        "PyTorch": _time(baseline, backend),
+        "default": _time(shape.default),
+        "unfused": _time(shape.unfused),
+        "our best": _time(own) if own and own is not winner else None,
+        "group": Code(shape.group) or None,
+    }
+
+
+def _time(contender: Contender | None, note: str = "") -> Cell | None:
+    if contender and contender.status != "ok":
+        return Cell(wording.failure(contender), tone="bad")
+    return Cell(wording.amount(contender), note) if contender else None
+
+
+def _speed_up(shape: Tuned, winner: Contender, longest: float) -> Cell | None:
+    baseline = shape.baseline
+    if baseline is None or not (found := shape.speed_up(winner, baseline)):
+        return None
+    if shape.beats(winner, baseline):
+        return Cell(ratio(found), tone="good", bar=found / longest)
+    if shape.beats(baseline, winner):  # which missed the tolerance, and so could not win
+        return Cell(ratio(found), tone="bad", bar=found / longest)
+    return Cell(ratio(found), "" if winner is baseline else "(noise)", "quiet", found / longest)
+
+
+def _summary(frame: pd.DataFrame) -> Table:
+    parts = [("all", frame), ("causal", frame[frame.causal]), ("not causal", frame[~frame.causal])]
+    named = frame[frame.group != ""]
+    groups = named.groupby("group", sort=False)
+    parts += [(Code(name), part) for name, part in groups if 1 < len(part) < len(frame)]
+    rows = [
+        {"shapes": name, "count": str(len(part))}
+        | {f"over {rival}": _spread(part[rival].dropna()) for rival in _RIVALS}
+        for name, part in parts
+        if len(part)
+    ]
+    return table(rows, ("shapes",))
+
+
+def _spread(ratios: pd.Series) -> Cell | None:
+    if ratios.empty:
+        return None
+    extremes = f"({ratio(ratios.min())} to {ratio(ratios.max())})"
+    return Cell(ratio(_average(ratios)), extremes * (len(ratios) > 1), "strong")
+
+
+def _throughput(shape: Tuned) -> dict[str, Cell | str | None]:
+    assert shape.problem and shape.winner
+    problem, seconds = shape.problem, 1e-6 * shape.winner.value
+    return {
+        **shape.label,
+        "TFLOP/s": digits(flops(problem) / seconds / 1e12),
+        "GB/s": digits(moved_bytes(problem) / seconds / 1e9),
+        "tokens/s": wording.prefixed(problem.batch * problem.q_len / seconds),
+        "peak memory": _memory(shape.winner),
+        "of PyTorch": _memory(shape.baseline),
+        "of unfused": _memory(shape.unfused),
+    }
+
+
+def _memory(contender: Contender | None) -> Cell | str | None:
+    if contender and contender.status != "ok":
+        return _time(contender)
+    if contender is None or contender.peak_bytes is None:
+        return None
+    return wording.prefixed(contender.peak_bytes, "B")
+
+
+def _config(shape: Tuned, own: Contender) -> dict[str, Cell | str]:
+    kernel = Cell(kernel_name(own), "" if own is shape.winner else "(PyTorch won)")
+    return shape.label | {"kernel": kernel, "config": Code(own.config)}
+
+
+def _noise(shape: Tuned, name: str) -> dict[str, str]:
+    noise = shape.final.noise
+    return {"noise floor": wording.size(noise) if name == "winner" and noise is not None else ""}
