@@ -1,0 +1,191 @@
+"""What a run reads and writes around its searches. No kernel runs here."""
+
+import pickle
+from dataclasses import replace
+
+import pytest
+
+from tests.devices import A100, GTX_1080, H100, RX_6800, T4
+from tuner.core.config import Config
+from tuner.core.cost import flops
+from tuner.core.errors import TunerError, UsageError
+from tuner.core.problem import Problem
+from tuner.core.workload import Row, read_workload
+from tuner.families import built_in, built_ins
+from tuner.jobs.measuring.messages import Facts
+from tuner.jobs.tune.campaign import Campaign
+from tuner.jobs.tune.progress import Progress
+from tuner.jobs.tune.request import Request
+from tuner.jobs.tune.sizing import fitted
+from tuner.store.lookup import read_lookup
+from tuner.store.records import Ceilings, Contender, Final
+
+PROBLEM = Problem(batch=3, heads=7, q_len=1000, head_dim=64)
+OURS, OTHER = (built_in("mma").complete({"nstages": n}) for n in (1, 2))
+CUDNN = Config(backend="cudnn")
+
+
+def campaign(rows=None, device=H100, family=None, compiler="nvrtc 13.0", **flags):
+    facts = Facts("cuda:0", device, {"compiler": compiler, "torch": "2.10"}, (), ())
+    families = {"mma": family or built_in("mma")}
+    return Campaign(Request(**flags), rows or [Row(PROBLEM)], families, facts, Progress())
+
+
+def final(config=OURS, time_us=10.0, cudnn_us=12.0):
+    def contender(kernel, config, time_us, role):
+        shared = {"problem": PROBLEM.as_shape(), "status": "ok", "error": 1e-3, "tolerance": 1e-2}
+        times = {"time_us": time_us, "interval": (0.99 * time_us, 1.01 * time_us)}
+        return Contender(kernel=kernel, config=config, roles=(role,), **shared, **times)
+
+    pair = (contender("mma", config, time_us, "best"), contender("torch", CUDNN, cudnn_us, "rival"))
+    winner = int(cudnn_us < time_us)
+    return Final(problem=PROBLEM.as_shape(), contenders=pair, winner=winner, own=0, baseline=1)
+
+
+def finish(result, **options):
+    held = campaign(**options)
+    with held.open():
+        held.add_final(result)
+    return held
+
+
+def test_a_confirmed_entry_leaves_the_file_as_it_is():
+    path = finish(final()).lookup
+    before = path.read_bytes()
+    finish(final(time_us=10.4, cudnn_us=11.9))
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("result", "options"),
+    [(final(OTHER), {}), (final(time_us=5), {}), (final(), {"compiler": "nvrtc 13.1"})],
+    ids=["another config", "another time", "stale"],
+)
+def test_an_entry_that_no_longer_holds_is_replaced(result, options):
+    finish(final())
+    later = finish(result, **options)
+    assert [entry.run for entry in read_lookup(later.lookup).entries] == [later.manifest.id]
+
+
+def test_when_pytorch_wins_both_it_and_our_best_enter_the_next_final():
+    (entry,) = read_lookup(finish(final(cudnn_us=8)).lookup).entries
+    assert (entry.kernel, entry.config, entry.own.config) == ("torch", CUDNN, OURS)
+    task = pickle.loads(pickle.dumps(campaign().task(PROBLEM)))
+    assert [candidate.config for candidate in task.incumbents] == [CUDNN, OURS]
+
+
+def test_an_entry_that_cannot_defend_itself_is_named_before_the_run():
+    path = finish(final()).lookup
+    path.write_text(path.read_text().replace('"mma",\n    "config"', '"mine",\n    "config"'))
+    with pytest.warns(RuntimeWarning, match="will be replaced: its kernel 'mine'"):
+        campaign()
+
+
+def test_pytorch_gets_no_entry_unopposed_unless_the_old_one_has_failed():
+    unopposed = replace(final(cudnn_us=8), own=None)
+    assert not finish(unopposed).lookup.exists()
+    finish(final())
+    assert [entry.kernel for entry in read_lookup(finish(unopposed).lookup).entries] == ["torch"]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "length", "competes"),
+    [(("simt",), 1500, True), (("simt",), 5000, False), ((), 1500, False)],
+)
+def test_the_nearest_entry_competes_where_its_family_is_not_searched(kernels, length, competes):
+    finish(final())
+    longer = replace(PROBLEM, q_len=length, kv_len=length)
+    facts = Facts("cuda:0", H100, {}, (), ())
+    held = Campaign(Request(kernels=kernels), [Row(longer)], built_ins(), facts, Progress())
+    assert [candidate.config for candidate in held.task(longer).incumbents] == [OURS] * competes
+
+
+def test_a_similar_problem_starts_from_our_winner():
+    finish(final(cudnn_us=8))
+    longer = replace(PROBLEM, q_len=1001, kv_len=1001)
+    assert campaign([Row(longer)]).task(longer).hints[0].config == OURS
+
+
+@pytest.mark.parametrize("content", ['{"format": 1, "dev', '{"format": 99}'])
+def test_a_damaged_or_newer_lookup_file_stops_the_run_before_it_starts(content, results):
+    results.mkdir()
+    (path := campaign().lookup).write_text(content)
+    with pytest.raises(UsageError, match=path.name):
+        campaign()
+    assert (path.read_text(), list(results.iterdir())) == (content, [path])
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(TunerError, match=r"cannot write .*file/out"):
+        campaign(out=tmp_path / "file" / "out").open()
+
+
+def test_resume_writes_the_entry_that_a_kill_kept_from_its_final():
+    first = finish(final())
+    first.lookup.unlink()
+    resumed = campaign(resume=True)
+    with resumed.open():
+        assert (resumed.folder, resumed.waiting) == (first.folder, [])
+    assert read_lookup(first.lookup).entries[0].config == OURS
+
+
+def test_resume_with_nothing_to_resume_starts_a_run():
+    other = finish(final(), workload="lc0")
+    assert campaign(resume=True).folder != other.folder
+
+
+def edited(**attributes):
+    family = type(built_in("mma"))()
+    vars(family).update(attributes)
+    return family
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"device": A100}, "the device"),
+        ({"rows": [Row(replace(PROBLEM, batch=4))]}, "the workload"),
+        ({"family": edited(source_hash="0")}, "the source of mma"),
+        ({"family": edited(space=replace(built_in("mma").space, text=""))}, "space mma.toml"),
+        ({"compiler": "nvrtc 13.1"}, "the compiler"),
+        ({"quick": True}, r"the effort \(it was --full\)"),
+        ({"seed": 1}, "the seed"),
+    ],
+)
+def test_resume_says_what_has_changed(change, message):
+    finish(final())
+    with pytest.raises(UsageError, match=message):
+        campaign(resume=True, **change)
+
+
+def test_trials_go_by_weight_times_time_unless_the_flag_sets_them():
+    rows = [
+        Row(PROBLEM),
+        Row(replace(PROBLEM, heads=14), weight=50),
+        Row(replace(PROBLEM, batch=60)),
+    ]
+    plain, frequent, large = (campaign(rows).trials(row.problem) for row in rows)
+    assert plain < large < frequent
+    assert {campaign(rows, trials=9).trials(row.problem) for row in rows} == {9}
+    assert (campaign(rows, budget_s=30).budget_s(), campaign(trials=9).budget_s()) == pytest.approx(
+        (30, float("inf"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "dtypes"),
+    [(H100, {"fp16", "bf16"}), (T4, {"fp16"}), (RX_6800, {"fp16"}), (GTX_1080, {"fp32"})],
+)
+def test_the_default_workload_takes_dtypes_that_the_card_has(device, dtypes):
+    rows = fitted(read_workload("default"), device, lambda _: Ceilings(3e12, 7e14))
+    assert {row.problem.dtype for row in rows} == dtypes
+    assert [flops(row.problem) for row in rows] == [
+        flops(r.problem) for r in read_workload("default")
+    ]
+
+
+def test_the_default_workload_shrinks_on_a_slow_card():
+    rows = fitted(read_workload("default"), T4, lambda _: Ceilings(3e10, 2e11))
+    assert len(rows) == 5
+    assert 2e9 < max(flops(row.problem) for row in rows) < 5e9

@@ -1,0 +1,107 @@
+"""Verdicts on claims, with figures made up to lie on either side of the margin."""
+
+from dataclasses import fields, replace
+
+import pytest
+
+from tests.report import runs
+from tuner.core.config import Config
+from tuner.core.workload import parse_shape
+from tuner.jobs.measuring.messages import POWER_LIMITED
+from tuner.jobs.reproduce.claims import MARGIN, Comparison, Figure, fault, judge
+from tuner.jobs.reproduce.job import measure_claims
+from tuner.jobs.reproduce.originals import read_original
+from tuner.search.effort import FULL
+from tuner.search.subject import Subject
+from tuner.store.records import Trial
+
+ROW = parse_shape("batch=2,heads=8,q_len=1000,head_dim=64")
+
+
+def compared(ours, theirs, reach=0.0, goal="min"):
+    baseline = Figure("torch", Config(backend="cudnn"), theirs, reach)
+    return Comparison(Figure("mma", runs.BEST, ours, reach), baseline, goal)
+
+
+@pytest.mark.parametrize(
+    ("claimed", "measured", "verdict"),
+    [
+        (compared(10, 15), compared(20, 30), "holds"),  # a slower card of the same model
+        (compared(10, 15), compared(10.6, 15), "holds"),
+        (compared(10, 15), compared(10.8, 15), "slower"),
+        (compared(10, 15), compared(10, 13), "slower"),  # PyTorch has caught up
+        (compared(10, 15), compared(8, 15), "better"),
+        (compared(10, 15, reach=0.1), compared(12, 15), "holds"),
+        (compared(10, 15, reach=0.1), compared(13, 15), "slower"),
+        (compared(15, 10, goal="max"), compared(13, 10, goal="max"), "slower"),
+        (compared(15, 10, goal="max"), compared(17, 10, goal="max"), "better"),
+        (compared(-5, -10, goal="max"), compared(-9, -10, goal="max"), "slower"),
+        (compared(0, 10), compared(0, 12), "holds"),
+        (compared(10, 15), replace(compared(10, 15), baseline=None), "not comparable"),
+    ],
+)
+def test_a_claim_is_judged_by_its_ratio(claimed, measured, verdict):
+    assert judge(claimed, measured, MARGIN)[0] == verdict
+
+
+def test_a_back_end_that_has_left_the_tolerance_is_wrong():
+    pytorch = runs.shape(ROW, 10, 8)[1].contenders[2]
+    assert fault(pytorch) is None
+    assert fault(replace(pytorch, error=1.0))[0] == "wrong"
+    assert fault(replace(pytorch, status="timeout"))[0] == "failed"
+
+
+def test_where_pytorch_won_our_best_config_is_claimed_too(tmp_path):
+    original = read_original(runs.write(tmp_path, [ROW], [runs.shape(ROW, 10, 8)]))
+    found = [(claim.stated.ours.kernel, claim.stated.speed_up) for claim in original.claims]
+    assert found == [("torch", 1), ("mma", 0.8)]
+
+
+def test_without_a_fused_back_end_unfused_attention_is_the_baseline(tmp_path):
+    trials, final = runs.shape(ROW, 10, 40, unfused_us=70)
+    folder = runs.write(tmp_path, [ROW], [(trials, replace(final, baseline=None))])
+    assert [claim.stated.speed_up for claim in read_original(folder).claims] == [7]
+
+
+class PowerLimitedCard(Subject):
+    """Short samples flatter our kernel by a tenth."""
+
+    def __init__(self, final, slowdown):
+        self.checked, self.slowdown = {c.candidate: c for c in final.contenders}, slowdown
+
+    def trial(self, candidate):
+        found = self.checked[candidate]
+        return Trial(**{field.name: getattr(found, field.name) for field in fields(Trial)})
+
+    def sampler(self, candidate):
+        time_us = self.checked[candidate].value
+        if candidate.kernel == "torch":
+            return lambda seconds: time_us
+        return lambda seconds: self.slowdown * time_us / (1.1 if seconds < 0.1 else 1)
+
+    def settling_s(self):
+        return 0.12
+
+
+@pytest.mark.parametrize(
+    ("rounds", "slowdown", "verdict"),
+    [(FULL.settled_rounds, 1, "holds"), (FULL.settled_rounds, 1.12, "slower"), (12, 1.1, "holds")],
+)
+def test_a_claim_is_measured_on_samples_as_long_as_its_own(tmp_path, rounds, slowdown, verdict):
+    trials, final = runs.shape(ROW, 10, 15)
+    seats = tuple(replace(c, samples=c.samples[:1] * rounds) for c in final.contenders)
+    final = replace(final, contenders=seats, notes=(POWER_LIMITED,))
+    stated = read_original(runs.write(tmp_path, [ROW], [(trials, final)])).claims
+    (found,) = measure_claims(PowerLimitedCard(final, slowdown), stated, FULL, lambda: MARGIN)
+    assert found.verdict == verdict
+
+
+def test_only_what_differs_is_listed(tmp_path):
+    original = read_original(runs.write(tmp_path, [ROW], [runs.shape(ROW, 10, 40)]))
+    versions = {"torch": "2.11.0", "compiler": "nvrtc 13.1", "driver": "580.65"}
+    found = original.differences(replace(runs.H100, clock_mhz=1), versions, {"mma": "f00"})
+    assert [(difference.what, difference.here) for difference in found] == [
+        ("device clock_mhz", "1"),
+        ("compiler", "nvrtc 13.1"),
+        ("source of mma", "f00"),
+    ]

@@ -1,0 +1,57 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from tests.jobs.broken import SHAPE, Broken
+from tuner.core.workload import parse_shape
+from tuner.jobs.measuring.rig import Rig
+from tuner.jobs.measuring.subject import AttentionSubject, pytorch
+from tuner.jobs.measuring.timing import Meter, Screen
+from tuner.search.subject import Rejected
+from tuner.store.records import Candidate
+
+FAMILY = Broken("none")
+GOOD = Candidate("broken", FAMILY.complete({}))
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def rig(request):
+    with Rig(request.param) as held:
+        yield held
+
+
+def staged(rig, shape=SHAPE):
+    subject = AttentionSubject(rig, parse_shape(shape).problem, {"broken": FAMILY})
+    assert not subject.stage().refusal
+    return subject
+
+
+def test_a_time_below_the_floor_is_implausible_in_a_trial_and_in_a_final(rig):
+    subject = staged(rig)
+    honest = subject.trial(GOOD)
+    subject.floor_us = 1000 * honest.time_us
+    trial = subject.trial(GOOD)
+    assert (honest.status, trial.status, trial.time_us) == ("ok", "implausible", None)
+    with pytest.raises(Rejected, match="theoretical peak"):
+        subject.sampler(GOOD)(0.001)
+
+
+def test_unfused_attention_running_out_of_memory_is_a_result(rig):
+    sizes = "batch=1,heads=1,q_len=2097152,kv_len=65536,head_dim=8"
+    subject = staged(rig, f"{sizes},dtype=fp32,mask=bias,mask_shape=111k")
+    trial = subject.trial(pytorch("unfused"))
+    assert trial.status == "does_not_fit"
+    assert trial.reason.startswith("out of memory: it needs 1,100 GB")
+
+
+def test_screening_ranks_by_ratios_when_the_device_slows_down():
+    slowdown, screen = itertools.count(1, 0.002), Screen()
+
+    def screened(time_us):
+        no_watchdog = SimpleNamespace(feed=lambda _: None)
+        return screen.time_us(Meter(lambda _: time_us * next(slowdown), 1, time_us, no_watchdog))
+
+    times = [screened(time_us) for time_us in (100, *[104] * 6, 98)]
+    assert next(slowdown) > 1.2
+    assert times[-1] / times[0] == pytest.approx(0.98, abs=0.005)

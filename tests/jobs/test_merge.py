@@ -1,0 +1,73 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.devices import H100, H200
+from tests.jobs.lookups import CHESS, choice, entry, tune, tune_json, write
+from tuner.store.lookup import read_lookup
+
+OTHER = CHESS.replace("batch=64", "batch=8")
+STALE, ILLEGAL = {"source_hash": "older"}, {"config": {"nthreads": 7}}
+TORCH = {"kernel": "torch", "config": {"backend": "cudnn"}}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "winner"),
+    [
+        ({}, {"time_us": 90.0}, "second"),
+        ({}, {"time_us": 110.0}, "first"),
+        ({}, {"time_us": 98.5}, "first"),
+        ({"interval_us": (80.0, 120.0)}, {"time_us": 90.0}, "first"),
+        (STALE, {"time_us": 200.0}, "second"),
+        ({}, {"time_us": 50.0, **STALE}, "first"),
+        (STALE, {"time_us": 50.0, **STALE}, "second"),
+        (ILLEGAL, {"time_us": 200.0, **STALE}, "second"),
+        (STALE, {"time_us": 50.0, **ILLEGAL}, "first"),
+        (STALE, {"time_us": 200.0, **TORCH, "own": choice(time_us=300.0)}, "second"),
+        (STALE, {"time_us": 200.0, **TORCH, "own": choice(time_us=300.0, **STALE)}, "first"),
+    ],
+)
+def test_the_rule(tmp_path, first, second, winner):
+    a = write(tmp_path / "a.json", H100, entry(run="first", **first))
+    b = write(tmp_path / "b.json", replace(H100, name="H100"), entry(run="second", **second))
+    tune("merge", a, b, "--out", tmp_path / "c.json")
+    tune("merge", b, "--out", a)
+    for path in (tmp_path / "c.json", a):
+        assert [kept.run for kept in read_lookup(path).entries] == [winner]
+
+
+def test_a_folder_gets_every_problem_and_the_runs(tmp_path, results):
+    ours = write(results / "any-name.json", H100, entry(OTHER, **ILLEGAL))
+    theirs = write(tmp_path / "theirs" / "a.json", H100, entry(run="r1"))
+    (run := theirs.parent / "runs" / "r1").mkdir(parents=True)
+    (run / "report.md").write_text("evidence")
+    done = tune_json("merge", theirs.parent, "--out", results)
+    assert (done["lookup"], done["taken"]) == (str(ours), {str(ours): 1, str(theirs): 1})
+    assert [kept.problem.batch for kept in read_lookup(ours).entries] == [64, 8]
+    assert [path.name for path in (results / "runs").iterdir()] == ["r1"]
+    assert (results / "runs" / "r1" / "report.md").read_text() == "evidence"
+
+
+def test_a_run_is_a_name_and_never_a_path(tmp_path):
+    (tmp_path / "a" / "runs").mkdir(parents=True)
+    (tmp_path / "a" / "private").mkdir()
+    lookup = write(tmp_path / "a" / "a.json", H100, entry(run="../private"))
+    assert tune_json("merge", lookup, "--out", tmp_path / "b")["runs"] == []
+    assert not (tmp_path / "b" / "private").exists()
+
+
+def test_gpus_are_never_mixed(tmp_path):
+    a = write(tmp_path / "a.json", H100, entry())
+    b = write(tmp_path / "b.json", replace(H200, name=H100.name), entry(OTHER))
+    before = b.read_bytes()
+    for words in ((a, b, "--out", tmp_path / "c.json"), (a, "--out", b)):
+        assert "different devices (memory_bus_bits " in tune("merge", *words, status=2).stderr
+    assert b.read_bytes() == before and not (tmp_path / "c.json").exists()
+
+
+@pytest.mark.parametrize("content", ["{", '{"format": 2}', "notes"])
+def test_an_output_that_cannot_be_read_is_not_replaced(tmp_path, content):
+    (out := tmp_path / "out.json").write_text(content)
+    lookup = write(tmp_path / "a.json", H100, entry())
+    assert str(out) in tune("merge", lookup, "--out", out, status=2).stderr
+    assert out.read_text() == content

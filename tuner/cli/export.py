@@ -1,0 +1,48 @@
+"""`tune export`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from tuner.cli.output import json_option, print_json, warn
+from tuner.core.text import printable
+
+
+@click.command("export")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["header", "source"]),
+    default="header",
+    help="header (the default): the tables and select(). source: the kernels and launch() too.",
+)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="FILE_OR_DIR",
+    help="Default: attention_tuner.h, or for source the folder attention_tuner.",
+)
+@json_option
+def command(paths: tuple[Path, ...], kind: str, out: Path | None, as_json: bool) -> None:
+    """Write lookup files as C++, for a program that has no Python.
+
+    A PATH is a lookup file or a folder of them, and an earlier one wins a tie. The default is
+    those that serve this machine.
+    """
+    from tuner.jobs.export.job import export
+
+    done = export(paths, kind, out, lambda message: warn(printable(message)))
+    if as_json:
+        print_json(done)
+        return
+    kernels = f", kernels: {done.kernels}" if done.kernels else ""
+    sources = ", ".join(map(str, done.lookups))
+    click.echo(printable(f"Wrote {done.out} from {sources} (entries: {done.entries}{kernels})."))
+    for arch in done.archs:
+        compiler = (
+            f"nvcc -arch={arch}" if arch.startswith("sm_") else f"hipcc --offload-arch={arch}"
+        )
+        folder = printable(shlex.quote(str(done.out)))
+        click.echo(f"Build with: {compiler} -std=c++17 -O2 -I{folder} {folder}/*.cu main.cpp")

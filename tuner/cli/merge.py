@@ -1,0 +1,38 @@
+"""`tune merge`."""
+
+from pathlib import Path
+
+import click
+
+from tuner.cli.output import json_option, print_json
+from tuner.core.text import printable
+
+
+@click.command("merge")
+@click.argument(
+    "paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="PATH..."
+)
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE_OR_DIR",
+    help="The lookup file to write, or its folder. Entries that it has take part.",
+)
+@json_option
+def command(paths: tuple[Path, ...], out: Path, as_json: bool) -> None:
+    """Combine lookup files of one model of GPU or CPU.
+
+    For each problem, an entry that can run beats one that cannot, one from the current kernel
+    source beats a stale one, and then the faster wins. Within the noise, the earlier file does.
+    """
+    from tuner.jobs.lookups.merge import merge
+
+    merged = merge(paths, out)
+    if as_json:
+        print_json(merged)
+        return
+    lines = [f"{merged.lookup}: {merged.device.name}; entries: {merged.entries}"]
+    lines += [f"  {count} from {path}" for path, count in merged.taken.items()]
+    lines += [f"  copied the run {path}" for path in merged.runs]
+    click.echo("\n".join(map(printable, [*lines, merged.rule])))

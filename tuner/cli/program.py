@@ -1,0 +1,45 @@
+"""How the tuning of a whole program ends on the screen."""
+
+from pathlib import Path
+
+import click
+
+from tuner.cli.output import print_table
+from tuner.jobs.program.job import Winner
+from tuner.jobs.tune.job import Result
+from tuner.store.run import read_run
+
+_COLUMNS = ("", "metric", "95% interval", "against start", "config")
+
+
+def close_program(result: Result, as_json: bool) -> None:
+    """The build command is the last line, alone, so that it can be copied or piped."""
+    (winner,) = result.winners
+    assert isinstance(winner, Winner)
+    if not as_json:
+        _print_final(result.run)
+    click.echo(f"Winning run command:\n{winner.run}", err=as_json)
+    if winner.build:
+        click.echo(f"Winning build command:\n{winner.build}", err=as_json)
+
+
+def _print_final(folder: Path) -> None:
+    run = read_run(folder)
+    final = run.finals[-1]
+    winner, start = final.at(final.winner), final.at(final.baseline)
+    seats = [c for c in final.contenders if c.interval and "twin" not in c.roles]
+    rows = []
+    for seat in sorted(seats, key=lambda c: c.value, reverse=run.manifest.goal == "max"):
+        roles = [name for name, c in (("winner", winner), ("start", start)) if c is seat]
+        change = (seat.value - start.value) / abs(start.value) if start and start.value else None
+        interval = " to ".join(f"{end:.6g}" for end in seat.interval or ())
+        shift = "-" if change is None else f"{change:+.1%}"
+        rows.append([", ".join(roles), f"{seat.value:.6g}", interval, shift, str(seat.config)])
+    print_table(_COLUMNS, rows, text=("", "config"))
+    passed = sum(trial.status == "ok" for trial in run.trials)
+    noise = "" if final.noise is None else f" Noise floor: {final.noise:.1%}."
+    verdict = " No config beat the start by more than the noise." if winner is start else ""
+    click.echo(f"{len(run.trials)} trials, of which {passed} passed.{noise}{verdict}")
+    click.echo(f"Run: {folder}")
+    if (report := folder / "report.html").exists():
+        click.echo(f"Report: {report}")

@@ -1,0 +1,95 @@
+"""`tune reproduce`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tuner.cli.output import json_option, print_json, print_table
+from tuner.core.text import printable
+
+if TYPE_CHECKING:
+    from tuner.jobs.reproduce.claims import Figure
+    from tuner.jobs.reproduce.job import Finding, Reproduction
+    from tuner.jobs.reproduce.originals import Difference
+
+_COLUMNS = ("problem", "kernel", "against", "claimed", "measured", "verdict")
+
+
+@click.command("reproduce")
+@click.argument("path", type=click.Path(path_type=Path), metavar="RUN_OR_LOOKUP")
+@click.option(
+    "--space",
+    "spaces",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="TOML",
+    help="The space of your own kernel or program, which allows it to be run. Repeatable.",
+)
+@click.option("--device", metavar="cuda:N|cpu", help="Default: the kind that was tuned.")
+@json_option
+def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: bool) -> None:
+    """Check and time the claims of a run or a lookup file again.
+
+    It judges each kernel's ratio to its baseline, changes nothing, and exits 1 if a kernel has
+    become slower or wrong.
+    """
+    from tuner.jobs.reproduce.job import Listener, reproduce
+
+    listener = Listener((lambda _: None) if as_json else _print_differences, _print_progress)
+    result = reproduce(path.expanduser(), device, [p.expanduser() for p in spaces], listener)
+    (print_json if as_json else _print_findings)(result)
+    click.get_current_context().exit(0 if result.ok else 1)
+
+
+def _print_differences(differences: list["Difference"]) -> None:
+    click.echo("The environment differs:" if differences else "Nothing recorded differs here.")
+    columns = ("what", "claimed", "here")
+    print_table(columns, ((d.what, d.claimed, d.here) for d in differences), columns)
+
+
+def _print_progress(finding: "Finding") -> None:
+    if finding.measured:
+        line = f"{finding.problem}, {_name(finding.claimed)}: {finding.verdict}"
+        click.echo(printable(line), err=True)
+
+
+def _print_findings(result: "Reproduction") -> None:
+    rows = [
+        (
+            *(f.problem, _name(f.claimed), _name(f.claimed_baseline, is_baseline=True)),
+            _ratio(f.claimed_speed_up, f.claimed, f.claimed_baseline),
+            _ratio(f.measured_speed_up, f.measured, f.measured_baseline),
+            f.verdict,
+        )
+        for f in result.claims
+    ]
+    print_table(_COLUMNS, rows, _COLUMNS)
+    for reason in dict.fromkeys(f.reason for f in result.claims if f.reason):
+        titles = [f.problem for f in result.claims if f.reason == reason]
+        about = titles[0] if len(titles) == 1 else f"{len(titles)} claims"
+        click.echo(printable(f"{about}: {reason}"))
+    counts = Counter(finding.verdict for finding in result.claims)
+    tally = ", ".join(f"{verdict}: {count}" for verdict, count in counts.items())
+    if not result.ok:
+        outcome = "Not reproduced"
+    elif counts.keys() <= {"holds", "better"}:
+        outcome = "Reproduced"
+    else:
+        outcome = "No claim failed" if result.comparable else "Nothing was measured"
+    click.echo(f"{outcome} ({tally}).")
+
+
+def _name(figure: "Figure | None", is_baseline: bool = False) -> str:
+    if figure is None:
+        return "-"
+    if figure.kernel == "torch":
+        return f"torch {figure.config.get('backend')}"
+    return "its start" if is_baseline else figure.kernel
+
+
+def _ratio(speed_up: float | None, ours: "Figure | None", baseline: "Figure | None") -> str:
+    """With the two times in microseconds, or the two metrics."""
+    values = " vs ".join(f"{figure.value:,.5g}" for figure in (ours, baseline) if figure)
+    return f"{speed_up:.2f}x ({values})" if speed_up else values or "-"

@@ -1,0 +1,152 @@
+"""`tune show`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tuner.cli.output import console, json_option, print_json, print_table, warn
+from tuner.core.errors import UsageError
+from tuner.core.text import printable
+
+if TYPE_CHECKING:
+    from tuner.jobs.lookups.audit import Audit
+    from tuner.jobs.lookups.show import Change, Difference, ListedEntry, Listing
+    from tuner.store.lookup import Choice
+
+_WIDE_COLUMNS = 200  # in a narrower terminal, configs would fold into a column of single words
+_TEXT = ("problem", "kernel", "state", "config", "verdict", "what changed")
+
+
+@click.command("show")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
+@click.option("--diff", is_flag=True, help="List what got faster and slower from OLD to NEW.")
+@click.option("--check", is_flag=True, help="Judge each entry by its run. Exit 1 on a fault.")
+@json_option
+def command(paths: tuple[Path, ...], diff: bool, check: bool, as_json: bool) -> None:
+    """List, compare or check lookup files.
+
+    A PATH is a lookup file or a folder of them; the default is those that the runtime reads.
+    --diff takes two files, OLD and NEW. Neither it nor --check needs a GPU.
+    """
+    from tuner.jobs.lookups.show import difference, listing
+
+    if diff and check:
+        raise UsageError("--diff and --check exclude each other; give one")
+    if check:
+        from tuner.jobs.lookups.audit import audit
+
+        judged = audit(paths)
+        (print_json if as_json else _print_audit)(judged)
+        click.get_current_context().exit(0 if judged.ok else 1)
+    elif diff:
+        if len(paths) != 2:
+            raise UsageError("--diff takes two lookup files: OLD NEW")
+        (print_json if as_json else _print_difference)(difference(*paths))
+    else:
+        (print_json if as_json else _print_listing)(listing(paths, _warn))
+
+
+def _print_listing(found: "Listing") -> None:
+    for file in found.files:
+        states = Counter(entry.standing.state for entry in file.entries)
+        counts = ", ".join(f"{count} {state}" for state, count in states.items()) or "no entries"
+        _say(f"{file.path}: {file.device.name} ({file.device.arch}); {counts}")
+        _print_entries([_entry_cells(entry) for entry in file.entries])
+        reasons = dict.fromkeys(e.standing for e in file.entries if e.standing.reason)
+        for standing in reasons:
+            _say(f"{standing.state}: {standing.reason}")
+        if states["stale"]:
+            _say(f"Stale entries still serve; `python -m tuner reproduce {file.path}` times them.")
+        _say("")
+    for served in found.devices:
+        files = [*map(str, served.own), *(f"{path} (a related GPU)" for path in served.related)]
+        advice = f"has no file; `python -m tuner --quick --device {served.name}` makes one"
+        answer = f"is served by {', then '.join(files)}" if files else advice
+        _say(f"{served.name} ({served.device.name}) {answer}")
+
+
+def _print_entries(rows: list[list[str]]) -> None:
+    columns = ("problem", "kernel", "time", "PyTorch", "speed-up", "state", "config")
+    if console().width >= _WIDE_COLUMNS:
+        print_table(columns, rows, _TEXT)
+        return
+    print_table(columns[:-1], [row[:-1] for row in rows], _TEXT)
+    for problem, *_, config in rows:
+        if config:
+            _say(f"{problem}: {config}")
+
+
+def _entry_cells(entry: "ListedEntry") -> list[str]:
+    baseline, own = entry.baseline, entry.own
+    config = "" if entry.kernel == "torch" else str(entry.config)
+    if own:
+        config = f"our best, {_time(own)}: {own.kernel} {own.config}"
+    return [
+        *(str(entry.problem), _kernel(entry), _time(entry)),
+        f"{baseline.time_us:,.2f} us {baseline.backend}" if baseline else "-",
+        f"{baseline.time_us / entry.time_us:.2f}x" if baseline else "-",
+        *(entry.standing.state, config),
+    ]
+
+
+def _print_difference(found: "Difference") -> None:
+    from tuner.jobs.lookups.show import VERDICTS
+
+    old, new = found.old_device, found.new_device
+    if old.identity != new.identity:
+        _warn(f"the files are for different devices, {old.name} and {new.name}")
+    rows = [_change_cells(change) for change in found.changes if change.verdict != "same"]
+    print_table(("problem", "verdict", "old", "new", "speed-up", "what changed"), rows, _TEXT)
+    counts = Counter(change.verdict for change in found.changes)
+    _say(", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS) + " within the noise")
+
+
+def _change_cells(change: "Change") -> list[str]:
+    times = [_time(entry) if entry else "-" for entry in (change.old, change.new)]
+    speed_up = f"{change.speed_up:.2f}x" if change.speed_up else "-"
+    cause = _cause(change.old, change.new) if change.old and change.new else ""
+    return [str(change.problem), change.verdict, *times, speed_up, cause]
+
+
+def _cause(old: "Choice", new: "Choice") -> str:
+    if _kernel(old) != _kernel(new):
+        return f"{_kernel(old)} -> {_kernel(new)}"
+    causes = [
+        f"{name} {old.config.get(name, 'default')} -> {new.config.get(name, 'default')}"
+        for name in {**old.config, **new.config}
+        if old.config.get(name) != new.config.get(name)
+    ]
+    causes += ["source"] * (old.source_hash != new.source_hash)
+    causes += ["compiler"] * (old.compiler != new.compiler)
+    return ", ".join(causes) or "only the measurement"
+
+
+def _print_audit(found: "Audit") -> None:
+    for file in found.files:
+        verdict = "FAILED" if file.faults else "passed"
+        counts = f"entries: {file.entries}, faults: {len(file.faults)}"
+        _say(f"{file.path}: {verdict} ({counts}, warnings: {len(file.warnings)})")
+        for label, findings in (("Fault", file.faults), ("Warning", file.warnings)):
+            for finding in findings:
+                _say(f"  {label}: " + ": ".join(filter(None, (finding.problem, finding.message))))
+    if not found.files:
+        _say("There is no lookup file to check.")
+
+
+def _kernel(choice: "Choice") -> str:
+    return f"torch {choice.config.get('backend')}" if choice.kernel == "torch" else choice.kernel
+
+
+def _time(choice: "Choice") -> str:
+    low, high = choice.interval_us
+    return f"{choice.time_us:,.2f} us +-{(high - low) / 2 / choice.time_us:.1%}"
+
+
+def _say(line: str) -> None:
+    click.echo(printable(line))
+
+
+def _warn(message: str) -> None:
+    warn(printable(message))

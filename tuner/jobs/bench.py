@@ -1,0 +1,267 @@
+"""Times what the runtime serves beside each of PyTorch's back ends and unfused attention."""
+
+import contextlib
+import statistics
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tuner.core.config import Config
+from tuner.core.cost import flops, moved_bytes
+from tuner.core.device import Device
+from tuner.core.errors import TunerError, unknown
+from tuner.core.problem import Problem
+from tuner.core.workload import Row, merged
+from tuner.families import NAMES, built_ins
+from tuner.families.family import Family, likeliest_first
+from tuner.jobs.measuring.messages import Served
+from tuner.jobs.measuring.rig import Rig
+from tuner.jobs.measuring.subject import AttentionSubject, pytorch
+from tuner.jobs.tune.entries import choices
+from tuner.jobs.tune.request import Request
+from tuner.jobs.tune.sizing import fitted
+from tuner.search.effort import FULL
+from tuner.search.final import enter, run_heat
+from tuner.search.statistics import estimate
+from tuner.search.subject import Rejected
+from tuner.store.records import TORCH, Candidate, Contender, Trial
+from tuner.store.tiers import Tiers, lookup_places, read_files
+
+_ROW_S = 2.0
+# On a card at its power limit, a shorter sample runs on the clock that the kernel before it left
+# behind. On an H200 that flattered our kernels by 6-10% against running each alone.
+_SAMPLE_S = 0.1
+_ROUNDS = (4, 20)  # the fewest and the most
+_GLANCE_S = 0.003
+_WITHIN_REACH = 1.15  # of the fastest back end at a glance
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    kernel: str
+    config: Config
+    status: str
+    reason: str
+    time_us: float | None
+    interval_us: tuple[float, float] | None  # None for one that was only glanced at
+    error: float | None
+    tolerance: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    problem: dict[str, Any]  # as in a lookup entry
+    title: str
+    group: str
+    source: str = ""  # as `tuner.explain` gives it
+    served: Timing | None = None
+    backends: dict[str, Timing] = field(default_factory=dict)  # with "unfused"
+    baseline: str | None = None  # the fastest of PyTorch's fused back ends
+    speed_up: float | None = None  # over the baseline
+    speed_up_interval: tuple[float, float] | None = None  # 95%
+    tflops: float | None = None
+    gbytes_per_second: float | None = None
+    notes: tuple[str, ...] = ()
+    failed: bool = False  # what is served is wrong, or it crashed
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    rows: int
+    compared: int  # rows that have a speed-up
+    geometric_mean: float | None
+    worst: float | None
+    worst_problem: str | None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    device: Device
+    versions: dict[str, str]
+    rows: list[Line]
+    groups: list[Group]  # the last is of all rows
+    ok: bool
+
+
+def bench(
+    request: Request,
+    kernel: str | None = None,
+    dtypes: Sequence[str] = (),
+    on_line: Callable[[Line, int, int], None] = lambda *_: None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> Benchmark:
+    """`kernel` is as for `tuner.attention`. `on_line` gets each line, its number and the count."""
+    if kernel not in (None, "own", TORCH, *NAMES):
+        raise unknown("kernel", str(kernel), ("own", TORCH, *NAMES))
+    _in_dtypes(request.rows(), dtypes)  # bad input is refused before a worker is started for it
+    families = built_ins()
+    with Rig(request.device) as rig:
+        device = rig.facts.device
+        for warning in (*rig.facts.warnings, *rig.facts.busy):
+            warn(warning)
+        rows = request.rows(on_cpu=device.vendor == "cpu")
+        if request.is_default_workload:
+            rows = fitted(rows, device, rig.ceilings)
+        rows = _in_dtypes(rows, dtypes)
+        _build_ahead(rig, rows, families, kernel)
+        deadline = time.monotonic() + (request.budget_s or _ROW_S * len(rows))
+        lines: list[Line] = []
+        for row in rows:
+            seconds = (deadline - time.monotonic()) / (len(rows) - len(lines))
+            subject = AttentionSubject(rig, row.problem, families)
+            lines.append(_line(rig, subject, row, kernel, time.monotonic() + seconds))
+            on_line(lines[-1], len(lines), len(rows))
+        ok = any(line.backends for line in lines) and not any(line.failed for line in lines)
+        return Benchmark(device, rig.facts.versions, lines, groups(lines), ok)
+
+
+def groups(lines: Sequence[Line]) -> list[Group]:
+    """Each group of the workload, each dtype if there are no groups, and then all rows."""
+    members: dict[str, list[Line]] = defaultdict(list)
+    for line in lines:
+        members[line.group or line.problem["dtype"]].append(line)
+    parts = list(members.items()) if len(members) > 1 else []
+    return [_group(name, part) for name, part in (*parts, ("all", lines))]
+
+
+def _group(name: str, lines: Sequence[Line]) -> Group:
+    ranked = sorted((line.speed_up, line.title) for line in lines if line.speed_up)
+    if not ranked:
+        return Group(name, len(lines), 0, None, None, None)
+    mean = statistics.geometric_mean(speed_up for speed_up, _ in ranked)
+    return Group(name, len(lines), len(ranked), mean, *ranked[0])
+
+
+def _in_dtypes(rows: list[Row], dtypes: Sequence[str]) -> list[Row]:
+    def retyped(row: Row, dtype: str) -> Row:
+        group = f"{row.group} {dtype}".strip() if len(dtypes) > 1 else row.group
+        return replace(row, problem=replace(row.problem, dtype=dtype), group=group)
+
+    return merged(retyped(row, dtype) for row in rows for dtype in dtypes) if dtypes else rows
+
+
+def _build_ahead(
+    rig: Rig, rows: list[Row], families: Mapping[str, Family], kernel: str | None
+) -> None:
+    """What the runtime will probably ask for, on all cores. It would build one at a time."""
+    device = rig.facts.device
+    tiers = Tiers(read_files(lookup_places(), lambda _: None), device)
+    builds = []
+    for problem in (row.problem for row in rows):
+        if likely := _likely(problem, tiers, families, device, kernel):
+            builds.append(AttentionSubject(rig, problem, families).build(likely))
+    futures.wait(builds)
+
+
+def _likely(
+    problem: Problem,
+    tiers: Tiers,
+    families: Mapping[str, Family],
+    device: Device,
+    kernel: str | None,
+) -> Candidate | None:
+    wanted = [f for name, f in families.items() if kernel in (None, "own", name)]
+    wanted = [f for f in wanted if not f.refusal(problem, device)]
+    for choice in (c for match in tiers.matches(problem) for c in choices(match.entry)):
+        if (family := families.get(choice.kernel)) and family in wanted:
+            config = family.complete(choice.config)
+            if not family.objection(problem, problem.variant(), config, device):
+                return Candidate(family.name, config)
+    for family in likeliest_first(wanted, problem) if kernel else ():
+        for config in family.starts(problem, problem.variant(), device):
+            return Candidate(family.name, config)
+    return None
+
+
+def _line(
+    rig: Rig, subject: AttentionSubject, row: Row, kernel: str | None, deadline: float
+) -> Line:
+    problem = row.problem
+    line = Line(problem=problem.stated(), title=str(problem), group=row.group)
+    try:
+        staged = subject.stage()
+        if staged.refusal:
+            return replace(line, notes=(f"skipped: {staged.refusal}",))
+        served: Served = rig.call("served", kernel)
+    except (TunerError, Rejected) as fault:
+        return replace(line, notes=(f"failed: {fault.args[-1]}",), failed=True)
+
+    results = _measure(subject, served.candidate, staged.rivals, deadline)
+    sampled = [c for name in staged.rivals if (c := results[pytorch(name)]).samples]
+    baseline = min(sampled, key=lambda contender: contender.value, default=None)
+    ours = results[served.candidate] if served.candidate else None
+    time_us = ours.time_us if ours else None
+    notes = [*served.warnings, *subject.hindrances()]
+    if not time_us:
+        notes.append(f"{ours.status}: {ours.reason}" if ours else served.reason)
+    return replace(
+        line,
+        source=served.source,
+        served=_timing(ours) if ours else None,
+        backends={name: _timing(results[pytorch(name)]) for name in (*staged.rivals, "unfused")},
+        baseline=baseline.config["backend"] if baseline else None,
+        speed_up=baseline.value / time_us if baseline and time_us else None,
+        speed_up_interval=_interval(ours, baseline) if ours and baseline else None,
+        tflops=flops(problem) / time_us / 1e6 if time_us else None,
+        gbytes_per_second=moved_bytes(problem) / time_us / 1e3 if time_us else None,
+        notes=tuple(notes),
+        failed=ours is not None and ours.kernel != TORCH and ours.status != "ok",
+    )
+
+
+def _measure(
+    subject: AttentionSubject, served: Candidate | None, rivals: Sequence[str], deadline: float
+) -> dict[Candidate, Contender]:
+    """Rounds for the served kernel and the back ends that may be fastest; a glance at the rest."""
+    fused, first = list(map(pytorch, rivals)), [served] if served else []
+    trials = {c: subject.trial(c) for c in dict.fromkeys([*first, *fused, pytorch("unfused")])}
+    results = {candidate: _glance(subject, trial) for candidate, trial in trials.items()}
+    times = {c: results[c].value for c in fused if results[c].status == "ok"}
+    close = [c for c in times if times[c] <= _WITHIN_REACH * min(times.values())]
+    entered = [results[c] for c in dict.fromkeys([*first, *close]) if results[c].status == "ok"]
+    if not entered:
+        return results
+    with contextlib.suppress(Rejected):  # it will fail in the rounds too
+        subject.sampler(entered[0].candidate)(_SAMPLE_S / 2)  # or the first runs on a rested card
+    affordable = int((deadline - time.monotonic()) / (len(entered) * _SAMPLE_S))
+    rounds = min(max(affordable, _ROUNDS[0]), _ROUNDS[1])
+    effort = replace(FULL, rounds=(rounds, rounds), sample_s=(_SAMPLE_S, _SAMPLE_S), warm_rounds=0)
+    heat = run_heat(subject, entered, effort, twin=False, seed=zlib.crc32(subject.name.encode()))
+    return results | {contender.candidate: contender for contender in heat.contenders}
+
+
+def _glance(subject: AttentionSubject, trial: Trial) -> Contender:
+    """A trial may have timed one eager call, which is near enough only if that call is long."""
+    if trial.status == "ok" and trial.value < 1e6 * _GLANCE_S:
+        try:
+            trial = trial.with_value(subject.sampler(trial.candidate)(_GLANCE_S))
+        except Rejected as fault:
+            trial = replace(trial, status=fault.status, reason=fault.reason, time_us=None)
+    return enter(trial)
+
+
+def _interval(ours: Contender, theirs: Contender) -> tuple[float, float] | None:
+    """Of the speed-up. Samples are paired by round, so drift cancels."""
+    if ours is theirs or not (ours.samples and theirs.samples):
+        return None
+    found = estimate([b / a for a, b in zip(ours.samples, theirs.samples, strict=True)])
+    scale = theirs.value / ours.value / found.value
+    return max(scale * found.low, 0.0), scale * found.high
+
+
+def _timing(contender: Contender) -> Timing:
+    return Timing(
+        kernel=contender.kernel,
+        config=contender.config,
+        status=contender.status,
+        reason=contender.reason,
+        time_us=contender.time_us,
+        interval_us=contender.interval,
+        error=contender.error,
+        tolerance=contender.tolerance,
+    )

@@ -1,0 +1,157 @@
+"""Which entries an export takes, and writing its files without harming any other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuner.core.errors import UsageError
+from tuner.families import NAMES, built_in
+from tuner.jobs.export.header import HEADER, Row, header_text
+from tuner.jobs.export.source import PORTABLE, is_portable, source_texts
+from tuner.jobs.lookups.places import Complain, is_folder, local_devices, named_files
+from tuner.jobs.lookups.standing import standing
+from tuner.store.files import replace_atomically, writing
+from tuner.store.lookup import Choice, Entry
+from tuner.store.records import TORCH
+from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
+
+_STAMP = b"// Written by `python -m tuner export`, which will replace this file.\n"
+_TUNE_FOR_EXPORT = (
+    f"only {' and '.join(PORTABLE)} kernels can be exported; to tune for export, on the GPU run "
+    f"`python -m tuner {' '.join(f'--kernel {name}' for name in PORTABLE)} --out NEW_FOLDER` with "
+    "your --workload or --shape, and export that folder"
+)
+
+
+@dataclass(frozen=True)
+class Omission:
+    lookup: Path
+    problem: str  # as --shape takes it
+    reason: str
+
+
+@dataclass(frozen=True)
+class Exported:
+    out: Path
+    files: tuple[Path, ...]
+    lookups: tuple[Path, ...]
+    entries: int
+    kernels: int  # each has a .cu file
+    archs: tuple[str, ...]  # that those were tuned on
+    omitted: tuple[Omission, ...]
+
+
+def export(paths: Sequence[Path], kind: str, out: Path | None, complain: Complain) -> Exported:
+    """Of the named files and folders or, with none, of the files that serve this machine."""
+    files = named_files(paths) if paths else _serving(complain)
+    omitted: list[Omission] = []
+    rows = list(_rows(files, omitted, complain))
+    if not rows:
+        why = f" ({omitted[0].reason})" if omitted else ""
+        raise UsageError(f"{', '.join(str(file.path) for file in files)}: no entry can run{why}")
+
+    texts = {HEADER: header_text(files, rows)}
+    if kind == "header":
+        out = out or Path(HEADER)
+        out = out / HEADER if is_folder(out) else out
+        contents, portable = {out: texts[HEADER]}, []
+    else:
+        out = out or Path("attention_tuner")
+        portable = _portable(files, rows, omitted, complain)
+        texts |= source_texts(rows)
+        contents = {out / name: text for name, text in texts.items()}
+    _write(contents, out if portable else None)
+    return Exported(
+        out=out,
+        files=tuple(contents),
+        lookups=tuple(file.path for file in files),
+        entries=len(portable or rows),
+        kernels=sum(name.endswith(".cu") and name != "launch.cu" for name in texts),
+        archs=tuple(dict.fromkeys(row.device.arch for row in portable)),
+        omitted=tuple(omitted),
+    )
+
+
+def _serving(complain: Complain) -> list[LookupFile]:
+    found = read_files(lookup_places(), complain)
+    devices = local_devices(complain).values()
+    serving = {file.path for device in devices for file in serving_files(found, device)}
+    if not serving:
+        raise UsageError("no lookup file serves this machine; tune first, or name a file to export")
+    return [file for file in found if file.path in serving]
+
+
+def _rows(
+    files: Sequence[LookupFile], omitted: list[Omission], complain: Complain
+) -> Iterator[Row]:
+    for number, file in enumerate(files):
+        device, stale = file.lookup.device, 0
+        for entry in file.lookup.entries:
+            usable = []
+            for choice in entry.choices:
+                found = standing(choice, entry.problem, device, compilers=False)
+                stale += found.state == "stale"
+                if found.state != "skipped":
+                    usable.append(_completed(choice))
+                    continue
+                omitted.append(Omission(file.path, entry.problem.as_shape(), found.reason))
+                complain(f"{file.path}: leaving out {_name(choice, entry)}: {found.reason}")
+            if usable:
+                own = next((choice for choice in usable if choice.kernel != TORCH), None)
+                yield Row(number, device, entry.problem, usable[0], own)
+        if stale:
+            complain(
+                f"{file.path} was tuned with another kernel source (stale entries: {stale}); "
+                f"`python -m tuner reproduce {file.path}` checks and times them again"
+            )
+
+
+def _name(choice: Choice, entry: Entry) -> str:
+    return f"the {choice.kernel} entry for {entry.problem}"
+
+
+def _completed(choice: Choice) -> Choice:
+    if choice.kernel not in NAMES:
+        return choice
+    return replace(choice, config=built_in(choice.kernel).complete(choice.config))
+
+
+def _portable(
+    files: Sequence[LookupFile], rows: Sequence[Row], omitted: list[Omission], complain: Complain
+) -> list[Row]:
+    others = [row for row in rows if not is_portable(row)]
+    names = ", ".join(dict.fromkeys((row.own or row.fastest).kernel for row in others))
+    if len(others) == len(rows):
+        raise UsageError(f"every entry is won by {names}, and {_TUNE_FOR_EXPORT}")
+    for row in others:
+        reason = f"{(row.own or row.fastest).kernel} cannot be exported"
+        omitted.append(Omission(files[row.file].path, row.problem.as_shape(), reason))
+    if others:
+        complain(
+            f"no kernel is written for {len(others)} of the {len(rows)} entries, won by {names} "
+            f"(such as {others[0].problem}): {_TUNE_FOR_EXPORT}"
+        )
+    return [row for row in rows if is_portable(row)]
+
+
+def _write(contents: dict[Path, str], folder: Path | None) -> None:
+    """An earlier export's kernels are removed from `folder`, since a build would take them too."""
+    if folder and folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file, and --format source writes a folder")
+    for path in contents:
+        if path.exists() and not _is_ours(path):
+            raise UsageError(
+                f"{path} was not written by an export; move it or choose another --out"
+            )
+    for path, text in contents.items():
+        with writing(path):
+            replace_atomically(path, _STAMP + text.encode())
+    for path in folder.glob("*.cu") if folder else ():
+        with writing(path):
+            if path not in contents and _is_ours(path) and path.stat().st_size:
+                path.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    """An empty file has nothing to lose."""
+    return path.is_file() and path.read_bytes()[: len(_STAMP) - 1] in (b"", _STAMP[:-1])

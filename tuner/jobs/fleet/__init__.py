@@ -1,0 +1,1 @@
+"""Tuning a workload on every card of a Ray cluster."""

@@ -1,0 +1,52 @@
+"""The families of a run on their way to a node, which need not share the driver's files."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tuner.backends.compiler import source_files, source_hash
+from tuner.core.errors import TunerError
+from tuner.core.paths import cache_folder, shipped
+from tuner.families.family import Family
+from tuner.families.user import UserKernel
+from tuner.store.files import replace_atomically
+
+
+class Parcel:
+    """A user's kernel travels with its source. A built-in one is installed on the node."""
+
+    def __init__(self, families: Mapping[str, Family]) -> None:
+        self._families = families
+        self._hashes = {name: source_hash(family.path) for name, family in families.items()}
+        self._files = {
+            name: _own_files(family.path)
+            for name, family in families.items()
+            if isinstance(family, UserKernel)
+        }
+
+    def unpack(self) -> dict[str, Family]:
+        """Raises TunerError if this node would compile another source than the driver's."""
+        families = dict(self._families)
+        for name, files in self._files.items():
+            folder = cache_folder() / "sources" / self._hashes[name]
+            for path, content in files.items():
+                replace_atomically(folder / path, content)
+            families[name] = copy.copy(families[name])
+            families[name].path = folder / next(iter(files))
+        for name, family in families.items():
+            if source_hash(family.path) != self._hashes[name]:
+                raise TunerError(
+                    f"its source of {name} differs from the driver's; "
+                    "install the same attention-tuner on every node"
+                )
+        return families
+
+
+def _own_files(source: Path) -> dict[Path, bytes]:
+    """The source first, and then the user's headers, all relative to the folder that holds them."""
+    (first, text), *headers = source_files(source).items()
+    ours = shipped("kernels").resolve()
+    files = {first: text} | {path: text for path, text in headers if not path.is_relative_to(ours)}
+    root = os.path.commonpath([path.parent for path in files])
+    return {path.relative_to(root): text for path, text in files.items()}

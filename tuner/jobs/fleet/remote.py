@@ -1,0 +1,90 @@
+"""What runs on the cluster: a survey of each node, a task for each problem, and the ledger."""
+
+import statistics
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+
+from tuner.core.device import Device
+from tuner.core.errors import TunerError
+from tuner.core.workload import Row
+from tuner.jobs.fleet.parcel import Parcel
+from tuner.jobs.measuring.messages import Facts
+from tuner.jobs.measuring.rig import Rig
+from tuner.jobs.measuring.subject import AttentionSubject
+from tuner.jobs.tune.sizing import fitted
+from tuner.jobs.tune.task import Task, Tuning
+from tuner.store.records import Ceilings, Final, Trial
+
+
+@dataclass(frozen=True)
+class Survey:
+    facts: Facts
+    ceilings: dict[str, Ceilings]  # by dtype, of those that the default workload needs
+
+
+class Ledger:
+    """An actor on the head node. Trials pass through it to the driver, and to a retried task."""
+
+    def __init__(self) -> None:
+        self._trials: list[tuple[Hashable, Trial]] = []
+
+    def add(self, key: Hashable, trial: Trial) -> None:
+        self._trials.append((key, trial))
+
+    def of(self, key: Hashable) -> list[Trial]:
+        return [trial for owner, trial in self._trials if owner == key]
+
+    def since(self, count: int) -> list[tuple[Hashable, Trial]]:
+        return self._trials[count:]
+
+
+def survey(device_name: str, parcel: Parcel, default_rows: list[Row]) -> Survey:
+    parcel.unpack()
+    with Rig(device_name) as rig:
+        known: dict[str, Ceilings] = {}
+        fitted(default_rows, rig.facts.device, lambda d: known.setdefault(d, rig.ceilings(d)))
+        return Survey(rig.facts, known)
+
+
+def tune_problem(
+    task: Task, parcel: Parcel, model: Facts, seconds: float, ledger: Any, key: Hashable
+) -> Final:
+    """Ray runs this again elsewhere if its node is lost, and it then goes on from the ledger."""
+    earlier = [*task.earlier, *ray.get(ledger.of.remote(key))]
+    task = replace(task, families=parcel.unpack())
+    with Rig(model.name) as rig:
+        _require_model(rig.facts.device, model.device)
+        tuning = Tuning(replace(task, earlier=retimed(earlier, task, rig)), rig)
+        return tuning.run(lambda trial: ray.get(ledger.add.remote(key, trial)), seconds)
+
+
+def retimed(earlier: Sequence[Trial], task: Task, rig: Rig) -> tuple[Trial, ...]:
+    """Trials that another card may have made, such that none of its times can pick a finalist.
+
+    The leaders are measured again here. The rest keep their order behind them, to guide the search.
+    """
+    passed = sorted((trial for trial in earlier if trial.status == "ok"), key=lambda t: t.value)
+    subject = AttentionSubject(rig, task.problem, task.families)
+    if not passed or subject.stage().refusal:
+        return tuple(earlier)
+    leaders = passed[: task.effort.finalists]
+    for trial in leaders:
+        subject.build(trial.candidate)
+    again = {trial.candidate: subject.trial(trial.candidate) for trial in leaders}
+    pairs = [(old, new) for old in leaders if (new := again[old.candidate]).status == "ok"]
+    ratio = statistics.median([new.value / old.value for old, new in pairs] or [1.0])
+    slowest_us = max((new.value for _, new in pairs), default=0.0)
+    for trial in passed[len(leaders) :]:
+        again[trial.candidate] = trial.with_value(max(ratio * trial.value, 1.001 * slowest_us))
+    return tuple(again.get(trial.candidate, trial) for trial in earlier)
+
+
+def _require_model(found: Device, wanted: Device) -> None:
+    if found.identity != wanted.identity:
+        raise TunerError(
+            f"its node has both {found.name} and {wanted.name}; start one Ray node for each "
+            "model there, with CUDA_VISIBLE_DEVICES"
+        )

@@ -1,0 +1,1 @@
+"""Listing, checking and merging lookup files. None of it needs a GPU."""

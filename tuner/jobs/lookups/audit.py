@@ -1,0 +1,179 @@
+"""Judges a contributed lookup file by the runs beside it. It needs no GPU."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.core.cost import floor_us
+from tuner.core.device import Device
+from tuner.core.errors import UsageError
+from tuner.core.paths import results_folder, shipped
+from tuner.core.problem import Problem
+from tuner.jobs.lookups.places import expand, run_folder
+from tuner.jobs.lookups.standing import standing
+from tuner.search.final import Heat, choose
+from tuner.search.statistics import estimate
+from tuner.store.lookup import Choice, Entry, read_lookup
+from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
+from tuner.store.run import Run, read_run
+
+_FEWEST_SAMPLES = 3
+_STORED_DIGITS = 1e-5  # the relative rounding of a figure in a file
+# Several times what the error rule gives on any of the check's cases, whose outputs are about 4.
+_LOOSEST_TOLERANCE = {"fp16": 0.1, "bf16": 0.5, "fp32": 0.05}
+
+
+@dataclass(frozen=True)
+class Finding:
+    problem: str  # empty for the file as a whole
+    message: str
+
+
+@dataclass(frozen=True)
+class FileAudit:
+    path: Path
+    entries: int
+    faults: tuple[Finding, ...]
+    warnings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Audit:
+    ok: bool
+    files: tuple[FileAudit, ...]
+
+
+def audit(paths: Sequence[Path]) -> Audit:
+    """Of the named files and folders or, with none, of the files that the runtime reads."""
+    places = expand(paths or _default_folders())
+    files = tuple(_audit_file(path) for place in places for path in place)
+    return Audit(not any(file.faults for file in files), files)
+
+
+def _default_folders() -> list[Path]:
+    """An installed package has the shipped files without their runs, and a checkout has both."""
+    with_runs = [shipped("results")] if (shipped("results") / "runs").is_dir() else []
+    return list(dict.fromkeys(f.resolve() for f in (results_folder(), *with_runs) if f.is_dir()))
+
+
+def _audit_file(path: Path) -> FileAudit:
+    try:
+        lookup = read_lookup(path)
+    except UsageError as error:
+        return FileAudit(path, 0, (Finding("", str(error)),))
+    faults, warnings = [], []
+    read = functools.cache(read_run)
+    for entry in lookup.entries:
+        name = str(entry.problem)
+        for label, choice in zip(("", "own: "), entry.choices, strict=False):
+            found = standing(choice, entry.problem, lookup.device, compilers=False)
+            if found.state == "stale":
+                warnings.append(Finding(name, f"{label}stale: {found.reason}"))
+            elif found.state == "foreign":
+                reason = "is not a built-in family, so its fit cannot be judged"
+                faults.append(Finding(name, f"{label}{choice.kernel} {reason}"))
+            elif found.state == "skipped":
+                faults.append(Finding(name, f"{label}{choice.kernel} cannot run: {found.reason}"))
+            limits = _limit_faults(choice, entry.problem, lookup.device)
+            faults += [Finding(name, label + fault) for fault in limits]
+        faults += [Finding(name, fault) for fault in _run_faults(path, entry, lookup.device, read)]
+    return FileAudit(path, len(lookup.entries), tuple(faults), tuple(warnings))
+
+
+def _limit_faults(choice: Choice, problem: Problem, device: Device) -> Iterator[str]:
+    if choice.error > choice.tolerance:
+        yield f"error {choice.error:.3g} is above the tolerance {choice.tolerance:.3g}"
+    if choice.tolerance > (loosest := _LOOSEST_TOLERANCE[problem.dtype]):
+        yield f"tolerance {choice.tolerance:.3g} is above the {loosest} that {problem.dtype} needs"
+    if choice.time_us <= (floor := floor_us(problem, device) or 0):
+        yield f"{choice.time_us:.4g} us is below the device's floor of {floor:.4g} us"
+
+
+def _run_faults(
+    path: Path, entry: Entry, device: Device, read: Callable[[Path], Run]
+) -> Iterator[str]:
+    if (folder := run_folder(path, entry)) is None:
+        yield f"run {entry.run!r} is not the name of a run folder"
+        return
+    try:
+        run = read(folder)
+    except UsageError as error:
+        yield f"its evidence cannot be read: {error}"
+        return
+    if run.manifest.device is None or run.manifest.device.identity != device.identity:
+        yield f"run {entry.run} was made on another device"
+        return
+    names = [
+        row.problem.as_shape() for row in run.manifest.workload if row.problem == entry.problem
+    ]
+    finals = [final for final in run.finals if final.problem in names and not final.skipped]
+    if not finals:
+        yield f"run {entry.run} has no final for this problem"
+        return
+    yield from _final_faults(entry, finals[-1], run.manifest)
+
+
+def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[str]:
+    seats: dict[int | None, Contender] = dict(enumerate(final.contenders))
+    winner, own, rival = map(seats.get, (final.winner, final.own, final.baseline))
+    yield from _choice_faults(entry, winner, manifest)
+    if entry.own:
+        yield from (f"own: {fault}" for fault in _choice_faults(entry.own, own, manifest))
+
+    rounds = len(winner.samples) if winner else 0
+    if rounds >= _FEWEST_SAMPLES and not _holds_its_place(final, rounds):
+        yield "another contender of its final is faster by more than the noise"
+    if entry.baseline is None:
+        return
+    if rival is None or rival.config.get("backend") != entry.baseline.backend:
+        yield f"{entry.baseline.backend} is not the baseline of its final"
+    else:
+        yield from (f"baseline: {fault}" for fault in _time_faults(entry.baseline.time_us, rival))
+
+
+def _holds_its_place(final: Final, rounds: int) -> bool:
+    """The final's own rule, on times taken afresh from the samples."""
+    seats = [seat for seat, c in enumerate(final.contenders) if len(c.samples) == rounds]
+    timed = tuple(
+        c.with_value(estimate(c.samples).value) if seat in seats else c
+        for seat, c in enumerate(final.contenders)
+    )
+    return choose(Heat(timed, final.noise), seats, [final.winner]) in (final.winner, None)
+
+
+def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest) -> Iterator[str]:
+    if chosen is None or chosen.candidate != Candidate(choice.kernel, choice.config):
+        other = f"{chosen.kernel} {chosen.config}" if chosen else "nothing"
+        yield f"its final chose {other}, not this config"
+        return
+    if chosen.status != "ok" or not chosen.compared:
+        yield "this config did not pass the check in its final"
+    if not (_equal(choice.error, chosen.error) and _equal(choice.tolerance, chosen.tolerance)):
+        yield "error and tolerance are not those of its final"
+    hashes = {space.kernel: space.source_hash for space in manifest.spaces}
+    # An incumbent competes even where `--kernel` keeps its family out of the manifest.
+    exempt = choice.kernel == TORCH or ("incumbent" in chosen.roles and choice.kernel not in hashes)
+    if not exempt and hashes.get(choice.kernel) != choice.source_hash:
+        yield "source_hash is not that of its run"
+    yield from _time_faults(choice.time_us, chosen, choice.interval_us)
+
+
+def _time_faults(
+    time_us: float, contender: Contender, interval_us: tuple[float, float] | None = None
+) -> Iterator[str]:
+    if len(contender.samples) < _FEWEST_SAMPLES:
+        yield f"its final has only {len(contender.samples)} samples"
+        return
+    found = estimate(contender.samples)
+    if not _equal(time_us, found.value):
+        yield f"it claims {time_us:.6g} us, and its final's samples give {found.value:.6g} us"
+    # A final cuts off the low end of an interval that reaches towards zero.
+    low, high = max(found.low, min(contender.samples) / 2), found.high
+    if interval_us and not all(map(_equal, interval_us, (low, high))):
+        yield f"its interval is not the {low:.6g} to {high:.6g} us that its final's samples give"
+
+
+def _equal(claimed: float, recorded: float | None) -> bool:
+    return recorded is not None and math.isclose(claimed, recorded, rel_tol=_STORED_DIGITS)

@@ -1,0 +1,100 @@
+"""What lookup files hold, which of them serve this machine, and how two of them differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tuner.core.device import Device
+from tuner.core.problem import Problem
+from tuner.jobs.lookups.places import Complain, local_devices, named_files
+from tuner.jobs.lookups.standing import Standing, entry_standing, is_faster
+from tuner.store.lookup import Entry, read_lookup
+from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
+
+Verdict = Literal["slower", "faster", "removed", "added", "same"]
+VERDICTS: tuple[Verdict, ...] = ("slower", "faster", "removed", "added", "same")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListedEntry(Entry):
+    standing: Standing
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    path: Path
+    device: Device
+    entries: tuple[ListedEntry, ...]
+
+
+@dataclass(frozen=True)
+class Served:
+    """One of this machine's devices, and its files in the order that the runtime tries them."""
+
+    name: str  # as --device takes it
+    device: Device
+    own: tuple[Path, ...]
+    related: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: tuple[ListedFile, ...]
+    devices: tuple[Served, ...]
+
+
+@dataclass(frozen=True)
+class Change:
+    problem: Problem
+    verdict: Verdict
+    old: Entry | None
+    new: Entry | None
+    speed_up: float | None  # the old time over the new
+
+
+@dataclass(frozen=True)
+class Difference:
+    old_device: Device
+    new_device: Device
+    changes: tuple[Change, ...]
+
+
+def listing(paths: Sequence[Path], complain: Complain) -> Listing:
+    """Of the named files and folders or, with none, of the files that the runtime reads."""
+    files = named_files(paths) if paths else read_files(lookup_places(), complain)
+    devices = local_devices(complain).items()
+    return Listing(tuple(map(_listed, files)), tuple(_served(*pair, files) for pair in devices))
+
+
+def difference(old_path: Path, new_path: Path) -> Difference:
+    """Every problem of either file, what got slowest first."""
+    old, new = read_lookup(old_path), read_lookup(new_path)
+    before, after = ({entry.problem: entry for entry in file.entries} for file in (old, new))
+    changes = [_change(key, before.get(key), after.get(key)) for key in before | after]
+    changes.sort(key=lambda change: (VERDICTS.index(change.verdict), change.speed_up or 0))
+    return Difference(old.device, new.device, tuple(changes))
+
+
+def _listed(file: LookupFile) -> ListedFile:
+    device = file.lookup.device
+    entries = (
+        ListedEntry(**vars(entry), standing=entry_standing(entry, device))
+        for entry in file.lookup.entries
+    )
+    return ListedFile(file.path, device, tuple(entries))
+
+
+def _served(name: str, device: Device, files: list[LookupFile]) -> Served:
+    serving = serving_files(files, device)
+    own = tuple(file.path for file in serving if file.lookup.device.identity == device.identity)
+    return Served(name, device, own, tuple(file.path for file in serving[len(own) :]))
+
+
+def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
+    if old is None or new is None:
+        return Change(problem, "added" if old is None else "removed", old, new, None)
+    verdict: Verdict = "faster" if is_faster(new, old) else "same"
+    if is_faster(old, new):
+        verdict = "slower"
+    return Change(problem, verdict, old, new, old.time_us / new.time_us)

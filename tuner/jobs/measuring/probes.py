@@ -1,0 +1,135 @@
+"""What a device can do, what a call takes of its memory, and whether something holds it back."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tuner.backends.backend import Backend, Timer
+from tuner.core.inputs import TORCH_DTYPES
+from tuner.jobs.measuring.messages import POWER_LIMITED
+
+_PROBE_US = 10_000  # several of a GPU's time slices, so that another process's turn shows
+_COPY_BYTES = 2**28  # far beyond any last-level cache but the largest servers'
+_LARGEST_MATRIX = 4096
+_BUSY_PERCENT = 30
+_HELD_BACK = 0.75
+# Bits of NVML's reasons for a lowered clock.
+_THROTTLES = {
+    0x04: POWER_LIMITED,
+    0x60: "the GPU was throttled by its temperature",
+    0x88: "the GPU was throttled by a hardware slowdown",
+}
+
+
+def eager_timer(backend: Backend, call: Callable[[], object]) -> Timer:
+    """By the wall clock, for calls so long or so large that a graph is of no use."""
+
+    def time_us(repeats: int) -> float:
+        backend.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        backend.synchronize()
+        return 1e6 * (time.perf_counter() - start) / repeats
+
+    return time_us
+
+
+def copy_bytes_per_second(backend: Backend, tries: int = 3) -> float:
+    size = min(_COPY_BYTES, backend.free_bytes() // 8) // 4
+    source = torch.ones(size, device=backend.torch_device)
+    target = source.clone()
+    return 2e6 * source.nbytes / _steady_us(backend, lambda: target.copy_(source), tries)
+
+
+def product_flops_per_second(backend: Backend, dtype: str) -> float:
+    """Of square matrix products, grown until one takes milliseconds."""
+    best, time_us, size = 0.0, 0.0, 128
+    # On a busy machine even a tiny product can take milliseconds, so that alone ends nothing.
+    while size <= _LARGEST_MATRIX and time_us < _PROBE_US * (0.25 if size > 1024 else 5):
+        matrix = torch.randn(size, size, device=backend.torch_device).to(TORCH_DTYPES[dtype])
+        time_us = _steady_us(backend, lambda m=matrix: m @ m.T, tries=2)  # type: ignore[misc]
+        best = max(best, 2e6 * size**3 / time_us)
+        size *= 4 if time_us < _PROBE_US / 100 and size < _LARGEST_MATRIX // 2 else 2
+    return best
+
+
+def _steady_us(backend: Backend, call: Callable[[], object], tries: int) -> float:
+    timer = eager_timer(backend, call)
+    timer(1)
+    repeats = max(1, min(int(_PROBE_US / timer(1)), 64))
+    return min(timer(repeats) for _ in range(tries))
+
+
+def extra_bytes(backend: Backend, call: Callable[[], object]) -> int:
+    """The most memory that PyTorch holds during the call, beyond what it held before."""
+    if (device := backend.torch_device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.max_memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    held = peak = 0
+    events = profile.kineto_results.events() if profile.kineto_results else []
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes() if event.name() == "[memory]" else 0
+        peak = max(peak, held)
+    return peak
+
+
+def driver_version(backend: Backend) -> str | None:
+    with _management(backend) as (nvml, _):
+        return str(nvml.nvmlSystemGetDriverVersion()) if nvml else torch.version.hip
+    return None
+
+
+def busy_before(backend: Backend) -> list[str]:
+    """Call it before running anything, since a GPU's load does not say whose it is."""
+    percent = 0
+    with _management(backend) as (nvml, card):
+        if nvml:
+            percent = nvml.nvmlDeviceGetUtilizationRates(card).gpu
+        elif backend.device.vendor == "amd":
+            percent = torch.cuda.utilization(backend.torch_device)
+    return [f"the GPU was {percent}% busy before tuning began"] if percent > _BUSY_PERCENT else []
+
+
+def hindrances(backend: Backend, usual_bytes_per_second: float) -> list[str]:
+    """Call it straight after timing."""
+    if backend.device.vendor == "cpu":
+        return ["the CPU was busy with other work"] if _core_share() < _HELD_BACK else []
+    notes = []
+    with _management(backend) as (nvml, card):
+        reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card) if nvml else 0
+        notes += [note for bits, note in _THROTTLES.items() if reasons & bits]
+    if copy_bytes_per_second(backend, tries=1) < _HELD_BACK * usual_bytes_per_second:
+        notes.append("the GPU was busy or throttled: it copied far slower than at the start")
+    return notes
+
+
+def _core_share() -> float:
+    """How much of the time a thread that wants to run does run, with all our threads at work."""
+    matrix = torch.ones(384, 384)
+    start, used = time.perf_counter(), time.thread_time()
+    while time.perf_counter() - start < 4e-6 * _PROBE_US:
+        matrix @ matrix
+    return (time.thread_time() - used) / (time.perf_counter() - start)
+
+
+@contextlib.contextmanager
+def _management(backend: Backend) -> Iterator[tuple[Any, Any]]:
+    """NVML and its handle of the card, or two Nones. Containers and WSL2 refuse many questions."""
+    found: tuple[Any, Any] = (None, None)
+    with contextlib.suppress(Exception):
+        if backend.device.vendor == "nvidia":
+            import pynvml
+
+            pynvml.nvmlInit()
+            uuid = torch.cuda.get_device_properties(backend.torch_device).uuid
+            found = (pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
+    with contextlib.suppress(Exception):
+        yield found

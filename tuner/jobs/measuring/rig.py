@@ -1,0 +1,106 @@
+"""The tuner's hold on one device: the compilers, and a worker that is replaced when it dies."""
+
+import functools
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any, Self
+
+from tuner.core.errors import TunerError
+from tuner.core.problem import Problem
+from tuner.families.family import Family
+from tuner.jit.build import Builder
+from tuner.jit.child import Child, ChildDied, ChildTimeout
+from tuner.jobs.measuring.messages import Facts, Staged
+from tuner.search.subject import Rejected
+from tuner.store.records import Ceilings
+
+# The worker has its own watchdog, set by the device's speed. These are for a driver that is stuck.
+_SET_UP_S = 900
+_LAST_RESORT_S = 24 * 3600
+_WATCHDOG = str(signal.strsignal(signal.SIGALRM))  # what a worker that it ended has died of
+_MOST_BINARIES = 700  # every kernel stays loaded, and on a CPU each holds a file open
+
+
+class Rig:
+    """The worker starts at once, and `facts` waits for it."""
+
+    def __init__(self, device_name: str | None = None) -> None:
+        # The threads in use are part of a CPU's identity, so the application's choice carries over.
+        torch = sys.modules.get("torch")
+        self._arguments = (device_name, torch.get_num_threads() if torch else None)
+        self._child = Child(_worker, *self._arguments, True)
+        self._ceilings: dict[str, Ceilings] = {}
+        self._wanted: tuple[Problem, Mapping[str, Family]] | None = None
+        self._is_staged = False
+        self._binaries: set[str] = set()
+        self.epoch = 0  # changes whenever the worker forgets its seats
+        self.builder = Builder()
+        self.built: dict[Hashable, set[Hashable]] = defaultdict(set)  # for each variant
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        return self._set_up("facts")
+
+    def ceilings(self, dtype: str) -> Ceilings:
+        if dtype not in self._ceilings:
+            self._ceilings[dtype] = self._set_up("ceilings", dtype)
+        return self._ceilings[dtype]
+
+    def stage(self, problem: Problem, families: Mapping[str, Family]) -> Staged:
+        """Makes this the problem that calls are about, in this worker and in its successors."""
+        self._wanted = (problem, families)
+        self.epoch += 1
+        staged = self._set_up("stage", problem, families, self.ceilings(problem.dtype))
+        self._is_staged = not staged.refusal
+        return staged
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Raises Rejected if the worker dies of it, and then starts another."""
+        if not self._is_staged and self._wanted and (refusal := self.stage(*self._wanted).refusal):
+            raise Rejected("does_not_fit", refusal)
+        try:
+            return self._child.call(method, *arguments, timeout_s=_LAST_RESORT_S)
+        except (ChildDied, RuntimeError, ValueError) as error:
+            self.renew()
+            if isinstance(error, ChildTimeout) or _WATCHDOG in str(error):
+                raise Rejected("timeout", "it did not return within its deadline") from None
+            cause = f"its worker {error}" if isinstance(error, ChildDied) else str(error)
+            raise Rejected("crashed", cause.partition("\n")[0]) from None
+
+    def make_room(self, digest: str) -> None:
+        """Call it before a binary's first trial."""
+        self._binaries.add(digest)
+        if len(self._binaries) > _MOST_BINARIES:
+            self.renew()
+
+    def renew(self) -> None:
+        self._child.close()
+        self._child = Child(_worker, *self._arguments, False)
+        self._is_staged = False
+        self._binaries.clear()
+        self.epoch += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.builder.close()
+        self._child.close()
+
+    def _set_up(self, method: str, *arguments: object) -> Any:
+        try:
+            return self._child.call(method, *arguments, timeout_s=_SET_UP_S)
+        except (ChildDied, RuntimeError) as error:
+            self.renew()
+            cause = str(error).partition("\n")[0]
+            raise TunerError(
+                f"the device could not be set up ({cause}); see `python -m tuner doctor`"
+            ) from None
+
+
+def _worker(*arguments: Any) -> object:
+    from tuner.jobs.measuring.worker import Worker
+
+    return Worker(*arguments)

@@ -1,0 +1,51 @@
+"""Asks the runtime itself what it serves, so that a benchmark times just that."""
+
+import warnings
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from tuner.core.config import Config
+from tuner.core.inputs import Inputs
+from tuner.jobs.measuring.messages import Served
+from tuner.runtime.dispatch import explain
+from tuner.store.records import TORCH, Candidate
+
+_BACK_ENDS = {
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+}
+
+
+def served(inputs: Inputs, kernel: str | None) -> Served:
+    problem = inputs.problem
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        found = explain(
+            *inputs.tensors,
+            is_causal=problem.causal,
+            enable_gqa=problem.heads != problem.kv_heads,
+            align=problem.align,
+            window=(problem.window_left, problem.window_right),
+            softcap=problem.softcap,
+            kernel=kernel,
+        )
+    config = found.config
+    if found.kernel == TORCH and found.source == "untuned":
+        config = _pytorchs_choice(inputs)
+    candidate = Candidate(found.kernel, Config(config))  # type: ignore[arg-type]
+    named = found.kernel != TORCH or bool(config)
+    said = tuple(str(w.message) for w in caught if w.category is RuntimeWarning)
+    return Served(candidate if named else None, found.source, found.reason, said)
+
+
+def _pytorchs_choice(inputs: Inputs) -> dict[str, object]:
+    problem = inputs.problem
+    last = problem.band[1]
+    causal = last < problem.kv_len - 1
+    if causal and last != 0:
+        return {"backend": "flash"}  # no other puts the diagonal at the bottom right
+    grouped = problem.heads != problem.kv_heads
+    chosen = torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+    return {"backend": _BACK_ENDS[chosen]} if chosen in _BACK_ENDS else {}

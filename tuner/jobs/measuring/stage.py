@@ -1,0 +1,166 @@
+"""One problem on the device: its tensors and references, and the kernels being tried on them."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from tuner.backends.backend import Backend
+from tuner.core.cost import expected_us, tensor_bytes
+from tuner.core.problem import DTYPE_BYTES, Problem
+from tuner.families.family import Family
+from tuner.jit.baselines import FUSED, UNFUSED, baseline
+from tuner.jit.cases import Case, awkward_cases, real_cases
+from tuner.jit.check import WROTE_OUTSIDE, Verdict, awkward_cases_for, check, remember_pass
+from tuner.jit.kernel import Attend, Kernel
+from tuner.jit.rotation import Rotation, set_count
+from tuner.jobs.measuring.messages import Entrant, Outcome
+from tuner.jobs.measuring.probes import eager_timer, extra_bytes
+from tuner.jobs.measuring.timing import Meter, Screen, Watchdog
+from tuner.store.records import Ceilings
+
+_LEAST_PATIENCE_S = 4.0
+_SLOWEST_KERNEL = 1500  # times the ceiling: scalar code that spills, beside tensor cores
+_LIBRARY_PATIENCE_S = 120.0  # cuDNN compiles a kernel at its first call
+_GRAPH_US = 250.0  # long enough to hide the gap between two replays
+_MOST_GRAPH_CALLS = 32
+_HOPELESS = 3.0
+_LAUNCH_US = 200.0  # what a call timed by the wall clock may have on top of its kernel
+_GRAPHED_SCORES_BYTES = 2**26  # a graph's memory is held until the problem ends
+_REFERENCE_BYTES = 600_000_000
+
+
+class OutOfRoom(Exception):
+    def __init__(self, need_bytes: int, free_bytes: int) -> None:
+        need, free = (f"{n / 1e9:,.{0 if n > 1e11 else 2}f} GB" for n in (need_bytes, free_bytes))
+        super().__init__(f"out of memory: it needs {need}, and {free} are free")
+
+
+def need_bytes(problem: Problem, backend: Backend) -> int:
+    """The rotating inputs, a copy of one set, the check's outputs and a step of the reference."""
+    rows = problem.batch * problem.heads * problem.q_len
+    outputs = 3 * rows * problem.v_head_dim * DTYPE_BYTES[problem.dtype]
+    inputs = (set_count(problem, backend.device) + 1) * tensor_bytes(problem)
+    reference = min(_REFERENCE_BYTES, 64 * rows * problem.kv_len + 8 * tensor_bytes(problem))
+    return inputs + outputs + reference
+
+
+class Stage:
+    def __init__(
+        self,
+        backend: Backend,
+        problem: Problem,
+        families: Mapping[str, Family],
+        ceilings: Ceilings,
+        awkward_verdicts: dict[object, Verdict],
+    ) -> None:
+        start = time.monotonic()
+        self._backend, self._problem, self._families = backend, problem, families
+        self._awkward_verdicts = awkward_verdicts  # outlive the stage: no size enters into them
+        self._rotation = Rotation(problem, backend)
+        self.inputs = self._rotation.sets[0]
+        self._real = real_cases(self.inputs)
+        awkward_cases(self.inputs.variant, backend.torch_device)  # made now, outside any deadline
+        self.rivals = tuple(name for name in FUSED if baseline(name, self.inputs))
+        self._screen = Screen()
+        best_us = expected_us(problem, ceilings.flops_per_second, ceilings.bytes_per_second)
+        calls = min(_GRAPH_US / best_us, _MOST_GRAPH_CALLS) if self.inputs.query.is_cuda else 1
+        self._passes = max(1, round(calls / len(self._rotation.sets)))
+        # The set-up's own time tells of a machine that is slow or overloaded.
+        patience_s = max(_LEAST_PATIENCE_S, min(2 * (time.monotonic() - start), 60))
+        self._watchdog = Watchdog(patience_s + 2e-6 * _SLOWEST_KERNEL * best_us)
+
+    def trial(self, entrant: Entrant) -> Outcome:
+        outcome = self._check_kernel(entrant) if entrant.binary else self._check_pytorch(entrant)
+        if outcome.status != "ok":
+            return outcome
+        attend, tensors = self._attend(entrant), self.inputs.tensors
+        time_us = self._once_us(attend)
+        if time_us < _HOPELESS * self._screen.anchor_us + _LAUNCH_US:
+            time_us = self._screen.time_us(self._meter(entrant, attend, time_us))
+        self._watchdog.feed(1e-6 * time_us + _LEAST_PATIENCE_S)
+        held = sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)
+        peak_bytes = held + extra_bytes(self._backend, lambda: attend(*tensors))
+        self._backend.synchronize()
+        return replace(outcome, time_us=float(f"{time_us:.6g}"), peak_bytes=peak_bytes)
+
+    def meter(self, entrant: Entrant) -> Meter:
+        """For one that has passed."""
+        self._watchdog.feed(0 if entrant.binary else _LIBRARY_PATIENCE_S)
+        attend = self._attend(entrant)
+        meter = self._meter(entrant, attend, self._once_us(attend))
+        meter.read()
+        return meter
+
+    def _check_kernel(self, entrant: Entrant) -> Outcome:
+        self._watchdog.feed(_LEAST_PATIENCE_S)  # the driver may have to finish compiling it
+        kernel = self._kernel(entrant)
+        key = (kernel.binary.digest, kernel.variant, kernel.config)
+        if key not in self._awkward_verdicts:
+            Watchdog.rest()  # the references of a user's kernel may be new
+            self._awkward_verdicts[key] = check(kernel, self._watched(awkward_cases_for(kernel)))
+        verdict = self._awkward_verdicts[key]
+        if not verdict.fault:
+            verdict = verdict.followed_by(check(kernel, self._watched(self._real)))
+        if verdict.fault:
+            spoiled = WROTE_OUTSIDE in verdict.fault
+            return replace(_outcome(verdict), status="wrong", reason=verdict.fault, spoiled=spoiled)
+        remember_pass(kernel)
+        launch = kernel.plan(self._problem).launches[0]
+        blocks = self._backend.resident_blocks(kernel.module, launch)
+        return replace(_outcome(verdict), resident_blocks=blocks)
+
+    def _check_pytorch(self, entrant: Entrant) -> Outcome:
+        """It is timed whatever its error, since it is what people run today."""
+        self._watchdog.feed(_LIBRARY_PATIENCE_S)
+        if _is_unfused(entrant):
+            need, free = 2 * self._scores_bytes(), self._backend.free_bytes()
+            if need > free:
+                raise OutOfRoom(need + tensor_bytes(self._problem), free)
+        case = self._real[0]
+        error = case.reference.error(self._attend(entrant)(*self.inputs.tensors))
+        return _outcome(Verdict(None, error, case.tolerance, case.reference.output.numel()))
+
+    def _once_us(self, attend: Attend) -> float:
+        return eager_timer(self._backend, lambda: attend(*self.inputs.tensors))(1)
+
+    def _meter(self, entrant: Entrant, attend: Attend, time_us: float) -> Meter:
+        self._watchdog.feed(1e-6 * time_us)
+        if _is_unfused(entrant) and self._scores_bytes() > _GRAPHED_SCORES_BYTES:
+            timer = eager_timer(self._backend, lambda: attend(*self.inputs.tensors))
+            return Meter(timer, 1, time_us, self._watchdog)
+        calls = self._passes * len(self._rotation.sets)
+        return Meter(self._rotation.timer(attend, self._passes), calls, time_us, self._watchdog)
+
+    def _attend(self, entrant: Entrant) -> Attend:
+        if entrant.binary:
+            return self._kernel(entrant).attend(self.inputs)
+        name = entrant.candidate.config["backend"]
+        if name not in (*FUSED, UNFUSED) or not (attend := baseline(name, self.inputs)):
+            raise ValueError(f"PyTorch's {name} back end cannot serve this problem")
+        return attend
+
+    def _kernel(self, entrant: Entrant) -> Kernel:
+        assert entrant.binary
+        family, config = self._families[entrant.candidate.kernel], entrant.candidate.config
+        return Kernel(self._backend, family, self.inputs.variant, config, entrant.binary)
+
+    def _watched(self, cases: Iterable[Case]) -> Iterator[Case]:
+        """Each case gets the whole deadline, so a slow kernel is not taken for a hung one."""
+        for case in cases:
+            self._watchdog.feed()
+            yield case
+
+    def _scores_bytes(self) -> int:
+        problem = self._problem
+        scores = problem.batch * problem.heads * problem.q_len * problem.kv_len
+        return scores * DTYPE_BYTES[problem.dtype]
+
+
+def _is_unfused(entrant: Entrant) -> bool:
+    return not entrant.binary and entrant.candidate.config["backend"] == UNFUSED
+
+
+def _outcome(verdict: Verdict) -> Outcome:
+    error = verdict.error if math.isfinite(verdict.error) else None
+    return Outcome("ok", error=error, tolerance=verdict.tolerance, compared=verdict.compared)

@@ -1,0 +1,135 @@
+"""An attention problem as the search sees it."""
+
+import hashlib
+import itertools
+from collections.abc import Hashable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from tuner.backends.compiler import Binary, CompileError
+from tuner.backends.plan import Plan
+from tuner.core.config import Config
+from tuner.core.cost import floor_us
+from tuner.core.errors import UsageError
+from tuner.core.problem import Problem
+from tuner.families.family import Family
+from tuner.jobs.measuring.messages import POWER_LIMITED, Entrant, Outcome, Staged
+from tuner.jobs.measuring.rig import Rig
+from tuner.search.subject import Rejected, Sampler, Subject
+from tuner.store.records import TORCH, Candidate, Trial
+
+# At its power limit a card needs some 90 ms to find the clock that a kernel can keep up.
+_SETTLING_S = 0.12
+
+_seats = itertools.count()
+
+
+def pytorch(backend: str) -> Candidate:
+    return Candidate(TORCH, Config(backend=backend))
+
+
+class AttentionSubject(Subject):
+    """Candidates can be built at any time. Call `stage` before the first trial."""
+
+    def __init__(self, rig: Rig, problem: Problem, families: Mapping[str, Family]) -> None:
+        self._rig, self._problem, self._families = rig, problem, families
+        self._device, self._variant = rig.facts.device, problem.variant()
+        self._compiled = {
+            name: [key for key, parameter in family.parameters.items() if parameter.compiled]
+            for name, family in families.items()
+        }
+        self.name = problem.as_shape()
+        self.width = rig.builder.jobs
+        self.overlaps = self._device.vendor != "cpu"  # on a CPU the kernel needs the cores
+        self.built = self._built = rig.built[self._variant]
+        self.floor_us = floor_us(problem, self._device)
+
+    def stage(self) -> Staged:
+        return self._rig.stage(self._problem, self._families)
+
+    def hindrances(self) -> list[str]:
+        """What is holding the device back; ask straight after timing."""
+        try:
+            return self._rig.call("hindrances", self._rig.ceilings(self._problem.dtype))
+        except Rejected:
+            return []
+
+    def settling_s(self) -> float:
+        return _SETTLING_S if self.overlaps and POWER_LIMITED in self.hindrances() else 0.0
+
+    def build(self, candidate: Candidate) -> Future[Any]:
+        if candidate.kernel == TORCH:
+            return super().build(candidate)
+        family = self._families[candidate.kernel]
+        return self._rig.builder.submit(
+            family.source(self._variant, candidate.config, self._device)
+        )
+
+    def build_key(self, candidate: Candidate) -> Hashable:
+        return (candidate.kernel, *(candidate.config[n] for n in self._compiled[candidate.kernel]))
+
+    def fingerprint(self, candidate: Candidate) -> str:
+        try:
+            binary = self._entrant(candidate).binary
+            facts = (candidate.kernel, binary and binary.digest, binary and self._plan(candidate))
+        except Rejected:
+            return ""
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16] if binary else ""
+
+    def trial(self, candidate: Candidate) -> Trial:
+        found: dict[str, Any] = {"fingerprint": self.fingerprint(candidate)}
+        try:
+            entrant = self._entrant(candidate)
+            if entrant.binary:
+                found |= self._resources(candidate, entrant.binary)
+                self._rig.make_room(entrant.binary.digest)
+            outcome: Outcome = self._rig.call("trial", entrant)
+            found |= vars(outcome)
+            if found.pop("spoiled"):
+                self._rig.renew()
+            if outcome.time_us is not None:
+                self._plausible(outcome.time_us)
+        except Rejected as fault:
+            found |= {"status": fault.status, "reason": fault.reason, "time_us": None}
+        return Trial(problem=self.name, kernel=candidate.kernel, config=candidate.config, **found)
+
+    def sampler(self, candidate: Candidate) -> Sampler:
+        seat, seated_in = next(_seats), None
+
+        def sample(seconds: float) -> float:
+            nonlocal seated_in
+            if seated_in != self._rig.epoch:
+                self._rig.call("seat", seat, self._entrant(candidate))
+                seated_in = self._rig.epoch
+            return self._plausible(self._rig.call("sample", seat, seconds))
+
+        return sample
+
+    def _entrant(self, candidate: Candidate) -> Entrant:
+        try:
+            binary = self.build(candidate).result()
+        except CompileError as error:
+            raise Rejected("compile_error", str(error)) from None
+        if binary:
+            self._built.add(self.build_key(candidate))
+        return Entrant(candidate, binary)
+
+    def _plan(self, candidate: Candidate) -> Plan:
+        family = self._families[candidate.kernel]
+        try:
+            return family.plan(self._problem, self._variant, candidate.config, self._device)
+        except UsageError as error:  # from an expression in a user's space
+            raise Rejected("does_not_fit", str(error)) from None
+
+    def _resources(self, candidate: Candidate, binary: Binary) -> dict[str, Any]:
+        dynamic = max(launch.shared_bytes for launch in self._plan(candidate).launches)
+        if self._device.vendor == "cpu":
+            return {}  # a C++ compiler reports none
+        shared_bytes = dynamic + binary.resources.static_shared_bytes
+        return {"resources": binary.resources, "shared_bytes": shared_bytes}
+
+    def _plausible(self, time_us: float) -> float:
+        if time_us <= (self.floor_us or 0.0):
+            floor = f"{self.floor_us or 0:.3g} us that the device needs at its theoretical peak"
+            raise Rejected("implausible", f"{time_us:.3g} us is below the {floor}")
+        return time_us

@@ -1,0 +1,1 @@
+"""Tuning a whole program: the [command] table of a search space."""

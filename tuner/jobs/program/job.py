@@ -1,0 +1,161 @@
+"""Tunes a whole program, and writes its run folder."""
+
+import math
+import shlex
+import statistics
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuner.core.config import Value
+from tuner.core.errors import TunerError, UsageError
+from tuner.core.space import Space
+from tuner.core.versions import own_versions
+from tuner.jobs.program.recipe import Recipe, Step, read_recipe
+from tuner.jobs.program.subject import ProgramSubject
+from tuner.jobs.report import finish
+from tuner.jobs.tune.progress import Progress
+from tuner.jobs.tune.request import Request
+from tuner.jobs.tune.resume import new_manifest, resumed
+from tuner.search.contest import Contest
+from tuner.search.effort import Effort
+from tuner.search.final import enter
+from tuner.search.subject import Field
+from tuner.store.records import Candidate, Final, SpaceRecord, Trial
+from tuner.store.run import TRIALS, Run, RunWriter
+
+# A sample is one run of the program, however long that takes.
+_QUICK = Effort(
+    "quick",
+    trials=6,
+    seconds=math.inf,
+    finalists=2,
+    rounds=(4, 10),
+    noise=0.02,
+    sample_s=(0, 0),
+    neighbours=False,
+    warm_rounds=0,
+    final_share=0.5,
+)
+EFFORTS = {
+    "quick": _QUICK,
+    "full": replace(_QUICK, name="full", trials=30, finalists=3, rounds=(7, 16), noise=0.01),
+}
+_NOISY = 0.05
+_SPARE_S = 60.0  # a noisy final may go on for so long beyond its fewest rounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Winner:
+    kernel: str  # the space's name
+    config: dict[str, Value]
+    metric: float
+    interval: tuple[float, float] | None
+    start_metric: float | None  # of the start config, in the same final
+    build: str | None  # command lines for a shell in the TOML file's folder
+    run: str
+
+
+def tune_program(request: Request, space: Space, progress: Progress) -> tuple[Path, Winner]:
+    """Returns the run folder too. A program that builds in place is left with the winning build."""
+    recipe = read_recipe(space)
+    _check_flags(request, recipe, progress)
+    run = _run_so_far(request, recipe, progress)
+    folder = request.folder / "runs" / run.manifest.id
+    with ProgramSubject(recipe) as subject:
+        with RunWriter(folder, run.manifest) as writer:
+            final = run.finals[-1] if run.finals else _tune(request, subject, run, writer, progress)
+            writer.write_table()
+        finish(folder, progress.warn)
+        winner, start = final.at(final.winner), final.at(final.baseline)
+        if winner is None:
+            raise TunerError(f"no config passed; what each printed is in {folder / TRIALS}")
+        if recipe.builds_in_place and (build := subject.install(winner.candidate)).how != "ok":
+            progress.warn(f"the winner's last build {build.cause}")
+    if start is None:
+        progress.warn("the start config failed, so there is no baseline")
+    if final.noise and final.noise > _NOISY:
+        progress.warn(f"the metric was noisy, so gains under {final.noise:.0%} went unseen")
+    return folder, Winner(
+        kernel=winner.kernel,
+        config=dict(winner.config),
+        metric=winner.value,
+        interval=winner.interval,
+        start_metric=start.value if start else None,
+        build=shlex.join(recipe.command("build", winner.config)) or None,
+        run=shlex.join(recipe.command("run", winner.config)),
+    )
+
+
+def _check_flags(request: Request, recipe: Recipe, progress: Progress) -> None:
+    given = {"--workload": request.workload, "--shape": request.shapes, "--kernel": request.kernels}
+    for flag, value in (given | {"--ray": request.ray}).items():
+        if value:
+            raise UsageError(f"{flag} is for kernels, and {recipe.space.path.name} is a program")
+    if request.device:
+        progress.warn("--device has no effect on a program, which chooses its own")
+    if "check" not in recipe.commands:
+        progress.warn("the space has no check, so correctness is not checked")
+    for name in recipe.unused_parameters():
+        progress.warn(f"no command has {{{name}}}, so that parameter changes nothing")
+
+
+def _run_so_far(request: Request, recipe: Recipe, progress: Progress) -> Run:
+    manifest = new_manifest(
+        request,
+        goal=recipe.goal,
+        versions=own_versions(),
+        spaces=(SpaceRecord(recipe.name, recipe.space.path.name, recipe.space.text),),
+    )
+    run = resumed(request, manifest, progress)
+    # A final without a winner settles nothing, and more --trials may find one.
+    return replace(run, finals=tuple(final for final in run.finals if final.winner is not None))
+
+
+def _tune(
+    request: Request, subject: ProgramSubject, run: Run, writer: RunWriter, progress: Progress
+) -> Final:
+    recipe, effort, started = subject.recipe, EFFORTS[request.effort.name], time.monotonic()
+    budget_s, trials = request.budget_s or math.inf, request.trials or effort.trials
+    starts = [Candidate(recipe.name, config) for config in recipe.starts]
+    field = Field({recipe.name: lambda: recipe.configs}, starts, starts[0], outward=True)
+    contest = Contest(subject, field, effort, trials=trials, seed=request.seed, earlier=run.trials)
+    trials = min(trials, len(recipe.configs))
+    progress.run_started(run.manifest, writer.folder, trials - len(run.trials), budget_s)
+    progress.problem_started(recipe.name, trials, run.trials)
+    progress.note(f"Up to {trials} of {len(recipe.configs)} configs, from {starts[0].config}")
+
+    def on_trial(trial: Trial) -> None:
+        writer.add_trial(trial)
+        if trial.status == "ok" and trial.candidate == starts[0]:
+            progress.baseline_measured(enter(trial))
+        progress.trial_ended(trial)
+        if trial.status == "ok" and len(subject.seconds["run"]) == 1:
+            search_s = _search_s(subject, trials - len(contest.screening.trials) - 1)
+            search_s = min(search_s, budget_s * (1 - effort.final_share))
+            progress.duration_expected(search_s + _final_s(subject, effort))
+
+    contest.screening.run(started + budget_s * (1 - effort.final_share), on_trial)
+    progress.final_started()
+    spare_s = max(_SPARE_S, 1.5 * _final_s(subject, effort))
+    final = contest.decide(min(started + budget_s, time.monotonic() + spare_s))
+    writer.add_final(final := replace(final, seconds=round(time.monotonic() - started, 3)))
+    progress.problem_ended(final)
+    return final
+
+
+def _search_s(subject: ProgramSubject, trials: int) -> float:
+    build_s = _mean_s(subject, "build") / subject.width
+    return trials * (build_s + _mean_s(subject, "check") + _mean_s(subject, "run"))
+
+
+def _final_s(subject: ProgramSubject, effort: Effort) -> float:
+    """Its fewest rounds, of the finalists, the start and a twin. In place, most need a build."""
+    seats = effort.finalists + 2
+    rebuilds = seats - 1 if subject.recipe.builds_in_place else 0
+    round_s = rebuilds * _mean_s(subject, "build") + seats * _mean_s(subject, "run")
+    return effort.rounds[0] * round_s
+
+
+def _mean_s(subject: ProgramSubject, step: Step) -> float:
+    return statistics.fmean(subject.seconds[step] or [0.0])

@@ -1,0 +1,1 @@
+"""Measuring the claims of a run or a lookup file again."""

@@ -1,0 +1,136 @@
+"""What a run or a lookup file claims, and whether a new measurement bears it out."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from tuner.core.config import Config
+from tuner.core.problem import Problem
+from tuner.jobs.measuring.messages import POWER_LIMITED
+from tuner.report.subjects import subjects
+from tuner.search.effort import FULL
+from tuner.search.final import may_win
+from tuner.store.lookup import Choice, Entry
+from tuner.store.records import TORCH, Candidate, Contender, Goal
+from tuner.store.run import Run
+
+Verdict = Literal["holds", "better", "slower", "wrong", "failed", "not comparable", "skipped"]
+FAILING: tuple[Verdict, ...] = ("slower", "wrong", "failed")
+
+# How far a ratio may move beyond its intervals, which cover one run's noise and not another
+# card of the model or another temperature.
+MARGIN = 0.07
+WIDE_MARGIN = 0.20  # a CPU shares its caches, and a run times unfused attention outside its final
+BUSY_MARGIN = 1.0  # on a busy device, only a kernel that takes twice as long stands out
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A time in microseconds, or a program's metric."""
+
+    kernel: str
+    config: Config
+    value: float
+    reach: float  # half the width of its interval, as a fraction
+
+    @classmethod
+    def of(cls, source: Contender | Choice) -> Self:
+        if isinstance(source, Choice):
+            value, (low, high) = source.time_us, source.interval_us
+        else:
+            value, (low, high) = source.value, source.interval or (0, 0)
+        reach = (high - low) / (abs(high) + abs(low)) if high > low else 0.0
+        return cls(source.kernel, source.config, value, reach)
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.kernel, self.config)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: Figure
+    baseline: Figure | None
+    goal: Goal = "min"
+
+    @property
+    def speed_up(self) -> float | None:
+        """Above 1 where ours is better."""
+        if self.baseline is None:
+            return None
+        ours, theirs = self.ours.value, self.baseline.value
+        if min(ours, theirs) > 0:
+            ratio = theirs / ours
+        else:  # a metric such as a log-likelihood; for small differences the two forms agree
+            ratio = math.exp(2 * (theirs - ours) / (abs(theirs) + abs(ours) or 1))
+        return ratio if self.goal == "min" else 1 / ratio
+
+
+@dataclass(frozen=True)
+class Claim:
+    problem: Problem | None  # None for a whole program
+    title: str
+    stated: Comparison
+    was_busy: bool = False
+    was_settled: bool = False  # its final was held on long samples, at the power limit
+
+
+def run_claims(run: Run) -> Iterator[Claim]:
+    """Each winner, and our best config where PyTorch won."""
+    for tuned in subjects(run):
+        fallbacks = [c for c in (tuned.baseline, tuned.unfused) if c and c.status == "ok"]
+        baseline = Figure.of(fallbacks[0]) if fallbacks else None
+        for position in dict.fromkeys((tuned.final.winner, tuned.final.own)):
+            if ours := tuned.final.at(position):
+                stated = Comparison(Figure.of(ours), baseline, tuned.goal)
+                notes = tuned.final.notes
+                settled = POWER_LIMITED in notes and len(ours.samples) == FULL.settled_rounds
+                yield Claim(tuned.problem, str(tuned.title), stated, is_busy(notes), settled)
+
+
+def entry_claims(entry: Entry, evidence: Iterable[Claim] = ()) -> Iterator[Claim]:
+    """The `evidence` of its run adds what a lookup file does not hold of the baseline."""
+    problem = entry.problem
+    known = next((claim for claim in evidence if claim.problem == problem), None)
+    baseline = known.stated.baseline if known else None
+    if entry.baseline:
+        config = Config(backend=entry.baseline.backend)
+        reach = (baseline or Figure.of(entry)).reach
+        baseline = Figure(TORCH, config, entry.baseline.time_us, reach)
+    for choice in entry.choices:
+        stated = Comparison(Figure.of(choice), baseline)
+        yield replace(known, stated=stated) if known else Claim(problem, str(problem), stated)
+
+
+def is_busy(notes: Iterable[str]) -> bool:
+    """Throttling alone is how a card runs under load, and leaves ratios as they are."""
+    return any("busy" in note for note in notes)
+
+
+def fault(ours: Contender) -> tuple[Verdict, str] | None:
+    """What is wrong with it, apart from its speed."""
+    if ours.status == "wrong":
+        return "wrong", ours.reason
+    if ours.status != "ok":
+        return "failed", f"{ours.status.replace('_', ' ')}: {ours.reason}"
+    return None if may_win(ours) else ("wrong", "its error is above the tolerance")
+
+
+def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[Verdict, str]:
+    """By the ratio to the baseline, since absolute times move between machines."""
+    then, now = claimed.speed_up, measured.speed_up
+    if then is None:
+        return "holds", "it passes the check; with no baseline, its speed is not judged"
+    if now is None:
+        return "not comparable", "it passes the check, but its baseline does not run here"
+    if claimed.baseline and claimed.baseline.config.get("backend") == "unfused":
+        margin = max(margin, WIDE_MARGIN)
+    figures = (claimed.ours, claimed.baseline, measured.ours, measured.baseline)
+    allowed = (1 + margin) * (1 + math.hypot(*(figure.reach for figure in figures if figure)))
+    if now * allowed < then:
+        return (
+            "slower",
+            f"its ratio is {1 - now / then:.0%} lower; {1 - 1 / allowed:.0%} is allowed",
+        )
+    return "better" if now > then * allowed else "holds", ""

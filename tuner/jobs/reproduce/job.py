@@ -1,0 +1,245 @@
+"""Checks and times the claims of a run or a lookup file again. It changes nothing of theirs.
+
+Both may come from a stranger. So code is taken only from this installation and from the spaces that
+the user passes, and a config only where each of its values is one that those allow.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuner.core.device import Device
+from tuner.core.errors import TunerError, UsageError
+from tuner.core.target import read_users_space
+from tuner.core.versions import own_versions
+from tuner.families import built_ins
+from tuner.families.family import Family
+from tuner.families.user import read_kernel
+from tuner.jobs.measuring.rig import Rig
+from tuner.jobs.measuring.subject import AttentionSubject
+from tuner.jobs.program.job import EFFORTS
+from tuner.jobs.program.recipe import read_recipe
+from tuner.jobs.program.subject import ProgramSubject
+from tuner.jobs.reproduce import claims
+from tuner.jobs.reproduce.claims import FAILING, Claim, Comparison, Figure, Verdict
+from tuner.jobs.reproduce.originals import Difference, Original, read_original
+from tuner.search.effort import FULL, Effort
+from tuner.search.final import enter, run_heat
+from tuner.search.subject import Subject
+from tuner.store.records import TORCH, Candidate, Contender
+
+_HEAT_S = 1.5
+_ATTEMPTS = 3  # a claim is slower only if it is so every time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    problem: str
+    verdict: Verdict
+    reason: str
+    claimed: Figure
+    claimed_baseline: Figure | None
+    claimed_speed_up: float | None
+    measured: Figure | None = None
+    measured_baseline: Figure | None = None
+    measured_speed_up: float | None = None
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    differences: list[Difference]
+    claims: list[Finding]
+    comparable: bool  # False on another model of device
+    ok: bool  # no claim failed
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Told of the differences before anything is measured, and then of each finding."""
+
+    differences: Callable[[list[Difference]], None] = lambda _: None
+    finding: Callable[[Finding], None] = lambda _: None
+
+
+def reproduce(
+    path: Path, device_name: str | None, spaces: Sequence[Path], listener: Listener
+) -> Reproduction:
+    original = read_original(path)
+    if original.device is None:
+        if device_name:
+            raise UsageError("a whole program chooses its own device; leave out --device")
+        return _program(original, spaces, listener)
+    families = built_ins()
+    families |= {family.name: family for family in map(read_kernel, spaces)}
+    kernels = {claim.stated.ours.kernel for claim in original.claims}
+    if kernels.isdisjoint((TORCH, *families)):
+        raise UsageError(f"{path} is of a user's kernel; {_pass_the_space(min(kernels))}")
+    with Rig(device_name or ("cpu" if original.device.vendor == "cpu" else None)) as rig:
+        facts = rig.facts
+        sources = {name: families[name].source_hash for name in kernels & families.keys()}
+        differences = original.differences(facts.device, facts.versions, sources)
+        listener.differences(differences)
+        comparable = facts.device.identity == original.device.identity
+        if comparable:
+            findings: Iterable[Finding] = _attention(rig, original.claims, families)
+        else:
+            reason = f"it was measured on another model of device, {original.device.name}"
+            findings = [_finding(claim, "not comparable", reason) for claim in original.claims]
+        return _gathered(differences, findings, comparable, listener)
+
+
+def _gathered(
+    differences: list[Difference], findings: Iterable[Finding], comparable: bool, listener: Listener
+) -> Reproduction:
+    found = []
+    for finding in findings:
+        found.append(finding)
+        listener.finding(finding)
+    return Reproduction(
+        differences, found, comparable, all(f.verdict not in FAILING for f in found)
+    )
+
+
+def _pass_the_space(kernel: str) -> str:
+    return f"nothing of {kernel!r} is built or run unless you pass its TOML file with --space"
+
+
+def _attention(
+    rig: Rig, stated: Sequence[Claim], families: Mapping[str, Family]
+) -> Iterator[Finding]:
+    device = rig.facts.device
+    completed = [_completed(claim, families) for claim in stated]
+    objections = {claim: _objection(claim, families, device) for claim in completed}
+    futures.wait(
+        AttentionSubject(rig, claim.problem, families).build(claim.stated.ours.candidate)
+        for claim in completed
+        if claim.problem and not objections[claim]
+    )
+    for problem, group in itertools.groupby(completed, lambda claim: claim.problem):
+        assert problem
+        members = list(group)
+        yield from filter(None, map(objections.get, members))
+        if sound := [claim for claim in members if not objections[claim]]:
+            yield from _on_stage(rig, AttentionSubject(rig, problem, families), sound)
+
+
+def _completed(claim: Claim, families: Mapping[str, Family]) -> Claim:
+    """As the runtime does: a parameter that is newer than the claim takes its default."""
+    ours = claim.stated.ours
+    if family := families.get(ours.kernel):
+        ours = replace(ours, config=family.complete(ours.config))
+    return replace(claim, stated=replace(claim.stated, ours=ours))
+
+
+def _objection(claim: Claim, families: Mapping[str, Family], device: Device) -> Finding | None:
+    assert claim.problem
+    ours, baseline = claim.stated.ours, claim.stated.baseline
+    theirs = [figure for figure in (baseline, ours if ours.kernel == TORCH else None) if figure]
+    if any(figure.kernel != TORCH or list(figure.config) != ["backend"] for figure in theirs):
+        return _finding(claim, "failed", "it does not name one of PyTorch's back ends")
+    if ours.kernel == TORCH:
+        return None
+    if ours.kernel not in families:
+        return _finding(claim, "skipped", _pass_the_space(ours.kernel))
+    family = families[ours.kernel]
+    reason = family.objection(claim.problem, claim.problem.variant(), ours.config, device)
+    return _finding(claim, "failed", reason) if reason else None
+
+
+def _on_stage(rig: Rig, subject: AttentionSubject, stated: list[Claim]) -> list[Finding]:
+    try:
+        refusal = subject.stage().refusal
+    except TunerError as error:
+        return [_finding(claim, "failed", str(error)) for claim in stated]
+    if refusal:
+        return [_finding(claim, "skipped", refusal) for claim in stated]
+
+    def margin() -> float:
+        if stated[0].was_busy or claims.is_busy((*rig.facts.busy, *subject.hindrances())):
+            return claims.BUSY_MARGIN
+        return claims.WIDE_MARGIN if rig.facts.device.vendor == "cpu" else claims.MARGIN
+
+    return measure_claims(subject, stated, FULL, margin)
+
+
+def _program(original: Original, spaces: Sequence[Path], listener: Listener) -> Reproduction:
+    if len(spaces) != 1:
+        raise UsageError(
+            "this run is of a whole program, and no command is taken from a run folder; "
+            "pass its one TOML file with --space"
+        )
+    recipe = read_recipe(read_users_space(spaces[0]))
+    for claim in original.claims:
+        for figure in filter(None, (claim.stated.ours, claim.stated.baseline)):
+            if figure.config not in recipe.configs:
+                raise UsageError(
+                    f"{spaces[0]} does not allow {figure.config}; pass the run's space"
+                )
+        if claim.stated.goal != recipe.goal:
+            raise UsageError(f"{spaces[0]} has another goal than the run; pass the run's space")
+    differences = original.differences(None, own_versions(), {})
+    differences += original.changed_space(recipe.space.text)
+    listener.differences(differences)
+    with ProgramSubject(recipe) as subject:
+        findings = measure_claims(subject, original.claims, EFFORTS["quick"], lambda: claims.MARGIN)
+        if recipe.builds_in_place:  # as tuning leaves it, and not with whichever ran last
+            subject.install(original.claims[0].stated.ours.candidate)
+    return _gathered(differences, findings, True, listener)
+
+
+def measure_claims(
+    subject: Subject, stated: Sequence[Claim], effort: Effort, margin: Callable[[], float]
+) -> list[Finding]:
+    """For the claims of one problem, which share their baseline and their rounds."""
+    figures = [*(claim.stated.ours for claim in stated), stated[0].stated.baseline]
+    names = dict.fromkeys(figure.candidate for figure in figures if figure)
+    entered = [enter(subject.trial(name), "best") for name in names]
+    findings: dict[Claim, Finding] = {}
+    for attempt in range(_ATTEMPTS):
+        deadline = time.monotonic() + _HEAT_S
+        heat = run_heat(subject, entered, effort, deadline=deadline, seed=attempt)
+        # At the power limit short samples give another ratio, which would hide a loss of a tenth.
+        if stated[0].was_settled and (sample_s := subject.settling_s()):
+            rounds = effort.settled_rounds
+            long = replace(effort, rounds=(rounds, rounds), sample_s=(sample_s, sample_s))
+            heat = run_heat(subject, entered, long, seed=attempt, twin=False)
+        results, allowed = dict(zip(names, heat.contenders, strict=False)), margin()
+        for claim in stated:
+            if claim not in findings or findings[claim].verdict == "slower":
+                findings[claim] = _judged(claim, results, allowed)
+        if all(finding.verdict != "slower" for finding in findings.values()):
+            break
+    return list(findings.values())
+
+
+def _judged(claim: Claim, results: Mapping[Candidate, Contender], margin: float) -> Finding:
+    stated = claim.stated
+    ours = results[stated.ours.candidate]
+    if fault := claims.fault(ours):
+        return _finding(claim, *fault)
+    theirs = results[stated.baseline.candidate] if stated.baseline else None
+    baseline = Figure.of(theirs) if theirs and theirs.status == "ok" else None
+    measured = Comparison(Figure.of(ours), baseline, stated.goal)
+    verdict, reason = claims.judge(stated, measured, margin)
+    if margin == claims.BUSY_MARGIN and not reason:
+        reason = "the device was busy, then or now, so only a large loss would show"
+    return replace(
+        _finding(claim, verdict, reason),
+        measured=measured.ours,
+        measured_baseline=measured.baseline,
+        measured_speed_up=measured.speed_up,
+    )
+
+
+def _finding(claim: Claim, verdict: Verdict, reason: str) -> Finding:
+    return Finding(
+        problem=claim.title,
+        verdict=verdict,
+        reason=reason,
+        claimed=claim.stated.ours,
+        claimed_baseline=claim.stated.baseline,
+        claimed_speed_up=claim.stated.speed_up,
+    )

@@ -1,0 +1,98 @@
+"""A run folder or a lookup file as `reproduce` sees it: claims, and their environment."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.core.device import Device
+from tuner.core.errors import UsageError
+from tuner.jobs.reproduce.claims import Claim, entry_claims, run_claims
+from tuner.store.lookup import read_lookup
+from tuner.store.privacy import anonymous
+from tuner.store.records import TORCH
+from tuner.store.run import MANIFEST, read_run
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str
+    claimed: str
+    here: str
+
+
+@dataclass(frozen=True)
+class Original:
+    claims: tuple[Claim, ...]
+    device: Device | None  # None for a whole program
+    versions: tuple[tuple[str, str], ...]  # a lookup file may have several of one thing
+    sources: tuple[tuple[str, str], ...]  # a kernel, and the hash of its source
+    space_text: str = ""  # of a whole program
+
+    def differences(
+        self, device: Device | None, versions: Mapping[str, str], sources: Mapping[str, str]
+    ) -> list[Difference]:
+        triples = []
+        if self.device and device:
+            # Of another kind of device, every fact differs, and the name says it all.
+            names = vars(device) if device.arch == self.device.arch else ("name", "arch")
+            triples += [
+                (f"device {name}", getattr(self.device, name), getattr(device, name))
+                for name in names
+            ]
+        triples += [(what, then, versions.get(what, "none")) for what, then in self.versions]
+        triples += [
+            (f"source of {kernel}", then, sources[kernel])
+            for kernel, then in self.sources
+            if kernel in sources
+        ]
+        unequal = (Difference(what, str(a), str(b)) for what, a, b in triples if a != b)
+        return list(dict.fromkeys(unequal))
+
+    def changed_space(self, text: str) -> list[Difference]:
+        texts = (self.space_text, anonymous(text, paths_only=True))
+        then, now = (hashlib.sha256(t.encode(errors="replace")).hexdigest()[:16] for t in texts)
+        return [] if then == now else [Difference("search space", then, now)]
+
+
+def read_original(path: Path) -> Original:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist; give a run folder or a lookup file")
+    folder = path.parent if path.name == MANIFEST else path
+    original = _of_run(folder) if folder.is_dir() else _of_lookup(path)
+    if not original.claims:
+        raise UsageError(f"{path} has no winner, so there is nothing to reproduce")
+    return original
+
+
+def _of_run(folder: Path) -> Original:
+    run = read_run(folder)
+    manifest = run.manifest
+    if (manifest.device is None) == bool(manifest.workload):
+        raise UsageError(f"{folder / MANIFEST} is damaged: a device and a workload go together")
+    return Original(
+        tuple(run_claims(run)),
+        manifest.device,
+        tuple(manifest.versions.items()),
+        tuple((space.kernel, space.source_hash) for space in manifest.spaces),
+        "".join(space.text for space in manifest.spaces),
+    )
+
+
+def _of_lookup(path: Path) -> Original:
+    @functools.cache
+    def evidence(run_id: str) -> tuple[Claim, ...]:
+        try:
+            return _of_run(path.parent / "runs" / Path(run_id).name).claims
+        except (UsageError, OSError):
+            return ()  # a lookup file often travels alone
+
+    lookup = read_lookup(path)
+    choices = [choice for entry in lookup.entries for choice in entry.choices]
+    return Original(
+        tuple(c for entry in lookup.entries for c in entry_claims(entry, evidence(entry.run))),
+        lookup.device,
+        tuple(("torch" if c.kernel == TORCH else "compiler", c.compiler) for c in choices),
+        tuple((choice.kernel, choice.source_hash) for choice in choices),
+    )

@@ -1,0 +1,75 @@
+"""Between finals and lookup entries, in both directions."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from tuner.core.problem import Problem
+from tuner.families.family import Family
+from tuner.store.lookup import Baseline, Choice, Entry
+from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
+from tuner.store.tiers import extents
+
+_HINTS = 3
+_OUTDATED = 1.5  # no drift explains a stored time that is off by this factor
+
+
+def entry_of(
+    final: Final, problem: Problem, manifest: Manifest, families: Mapping[str, Family]
+) -> Entry | None:
+    def choice(contender: Contender) -> Choice:
+        assert contender.interval and contender.error is not None
+        ours = contender.kernel != TORCH
+        return Choice(
+            kernel=contender.kernel,
+            config=contender.config,
+            time_us=contender.value,
+            interval_us=contender.interval,
+            error=contender.error,
+            tolerance=contender.tolerance or 0.0,
+            source_hash=families[contender.kernel].source_hash if ours else "",
+            compiler=manifest.versions["compiler" if ours else "torch"],
+        )
+
+    winner, own, baseline = map(final.at, (final.winner, final.own, final.baseline))
+    if winner is None:
+        return None
+    return Entry(
+        **vars(choice(winner)),
+        problem=problem,
+        baseline=Baseline(baseline.config["backend"], baseline.value) if baseline else None,
+        run=manifest.id,
+        own=choice(own) if own and winner.kernel == TORCH else None,
+    )
+
+
+def still_holds(old: Choice | None, new: Choice | None) -> bool:
+    """Whether a new final only confirms an old choice, so that its file need not change."""
+    if old is None or new is None:
+        return old is new
+    same = all(
+        getattr(old, f) == getattr(new, f) for f in ("kernel", "config", "source_hash", "compiler")
+    )
+    timely = new.time_us / _OUTDATED < old.time_us < new.time_us * _OUTDATED
+    return same and timely and still_holds(getattr(old, "own", None), getattr(new, "own", None))
+
+
+def choices(entry: Entry) -> tuple[Candidate, ...]:
+    """The entry's choice, and then our own best where that is another."""
+    return tuple(Candidate(c.kernel, c.config) for c in entry.choices)
+
+
+def hints(problem: Problem, known: Iterable[tuple[Problem, Candidate]]) -> tuple[Candidate, ...]:
+    """Our best configs on the most similar problems."""
+
+    def distance(other: Problem) -> float:
+        sizes = zip(extents(problem), extents(other), strict=True)
+        unlike = (other.causal != problem.causal) + (other.mask != problem.mask)
+        return unlike + sum(abs(math.log2(mine / theirs)) for mine, theirs in sizes)
+
+    def is_akin(other: Problem) -> bool:
+        same_width = (other.dtype == "fp32") == (problem.dtype == "fp32")
+        return same_width and other.variant().head_dim == problem.variant().head_dim
+
+    akin = [pair for pair in known if is_akin(pair[0]) and pair[1].kernel != TORCH]
+    ranked = [candidate for _, candidate in sorted(akin, key=lambda pair: distance(pair[0]))]
+    return tuple(dict.fromkeys(ranked))[:_HINTS]

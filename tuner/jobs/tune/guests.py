@@ -1,0 +1,35 @@
+"""A user's kernel among the built-in families of a run."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tuner.core.device import Device
+from tuner.core.errors import UsageError, unknown
+from tuner.core.workload import Row
+from tuner.families.family import Family
+from tuner.families.user import UserKernel
+
+
+def with_kernel(
+    families: Mapping[str, Family], kernel: UserKernel, asked: Sequence[str]
+) -> dict[str, Family]:
+    """It comes first, so that its start is the default config and is in every final."""
+    joined = {kernel.name: kernel, **families}
+    for name in asked:
+        if name not in joined:
+            raise unknown("kernel", name, joined)
+    return joined
+
+
+def welcomed(
+    families: Mapping[str, Family], rows: Sequence[Row], device: Device, warn: Callable[[str], None]
+) -> list[str]:
+    """The names of users' kernels. Raises UsageError if one can be tried on none of the rows."""
+    guests = [family for family in families.values() if isinstance(family, UserKernel)]
+    for kernel in guests:
+        obstacles = {row.problem: kernel.obstacle(row.problem, device) for row in rows}
+        texts = [f"{kernel.name} cannot serve {p}: {why}" for p, why in obstacles.items() if why]
+        if len(texts) == len(obstacles):
+            raise UsageError(f"{kernel.space.path.name}: on {device.name}, {texts[0]}")
+        for text in texts:
+            warn(text)
+    return [kernel.name for kernel in guests]

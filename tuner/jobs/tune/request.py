@@ -1,0 +1,88 @@
+"""What a user asks `tune` for, checked before anything starts."""
+
+import hashlib
+import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.core.errors import UsageError
+from tuner.core.paths import results_folder
+from tuner.core.workload import Row, merged, parse_shape, read_workload
+from tuner.families import built_in
+from tuner.search.effort import FULL, QUICK, Effort
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    quick: bool = False
+    full: bool = False  # also what neither asks for
+    workload: str | None = None
+    shapes: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    space: Path | None = None
+    device: str | None = None
+    out: Path | None = None
+    trials: int | None = None
+    budget_s: float | None = None
+    seed: int = 0
+    resume: bool = False
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.quick and self.full:
+            raise UsageError("--quick and --full exclude each other; give one")
+        if self.trials is not None and (type(self.trials) is not int or self.trials < 1):
+            raise UsageError(f"--trials must be a whole number above 0, not {self.trials!r}")
+        budget = self.budget_s
+        if budget is not None and not (isinstance(budget, int | float) and 0 < budget < math.inf):
+            raise UsageError(f"--budget must be a number of seconds above 0, not {budget!r}")
+        if type(self.seed) is not int:
+            raise UsageError(f"--seed must be a whole number, not {self.seed!r}")
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UsageError(f"{self.folder} is a file; give --out a folder")
+        if self.ray is not None and not (isinstance(self.ray, str) and self.ray.strip()):
+            raise UsageError(f"--ray must be local or a cluster's address, not {self.ray!r}")
+        for name in () if self.space else self.kernels:
+            built_in(name)
+
+    @property
+    def effort(self) -> Effort:
+        return QUICK if self.quick else FULL
+
+    @property
+    def folder(self) -> Path:
+        return (self.out.expanduser() if self.out else results_folder()).absolute()
+
+    @property
+    def is_default_workload(self) -> bool:
+        return not self.shapes and self.workload in (None, "default")
+
+    @property
+    def command(self) -> str:
+        words = ["python", "-m", "tuner", f"--{self.effort.name}"]
+        flags = [*self._subject, ("--space", self.space), ("--device", self.device)]
+        flags += [("--ray", self.ray), ("--out", self.out)]
+        flags += [("--trials", self.trials), ("--budget", self.budget_s and f"{self.budget_s:g}")]
+        for flag, value in (*flags, ("--seed", self.seed)):
+            words += [flag, str(value)] if value else []
+        return shlex.join(words)
+
+    @property
+    def key(self) -> str:
+        """Equal for two requests to tune the same things, however hard."""
+        space = [str(self.space.expanduser().resolve())] if self.space else []
+        return hashlib.sha256(repr([*self._subject, *space]).encode()).hexdigest()[:16]
+
+    def rows(self, on_cpu: bool = False) -> list[Row]:
+        name = "default" if self.workload is None and not self.shapes else self.workload
+        listed = [] if name is None else read_workload(name, on_cpu)
+        return merged([*listed, *map(parse_shape, self.shapes)])
+
+    @property
+    def _subject(self) -> list[tuple[str, object]]:
+        return [
+            ("--workload", None if self.is_default_workload else self.workload),
+            *(("--shape", shape) for shape in self.shapes),
+            *(("--kernel", kernel) for kernel in self.kernels),
+        ]

@@ -1,0 +1,51 @@
+"""Fits the default workload to a device, and weighs a workload's rows against each other."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tuner.core.cost import expected_us
+from tuner.core.device import Device
+from tuner.core.problem import Problem, ceil_div
+from tuner.core.workload import Row, merged
+from tuner.store.records import Ceilings
+
+_LONGEST_CALL_US = 25_000.0  # at the ceilings; real kernels on a weak card take several times that
+_SHORTEST = 256
+_CALL_US = 3.0
+# Only the ratio matters: operations that a device does in the time that it moves one byte.
+_FLOPS_PER_BYTE = {"gpu": 150.0, "gpu fp32": 30.0, "cpu": 10.0}
+
+
+def fitted(rows: list[Row], device: Device, ceilings: Callable[[str], Ceilings]) -> list[Row]:
+    """In dtypes that the device has, and small enough for its measured speed."""
+
+    def fit(problem: Problem) -> Problem:
+        problem = replace(problem, dtype=_native(problem.dtype, device))
+        speed = ceilings(problem.dtype)
+        while (
+            expected_us(problem, speed.flops_per_second, speed.bytes_per_second) > _LONGEST_CALL_US
+        ):
+            if problem.batch > 1:
+                problem = replace(problem, batch=problem.batch // 2)
+            elif problem.kv_len > _SHORTEST:
+                q_len, kv_len = ceil_div(problem.q_len, 2), problem.kv_len // 2
+                problem = replace(problem, q_len=q_len, kv_len=kv_len)
+            else:
+                break
+        return problem
+
+    return merged(replace(row, problem=fit(row.problem)) for row in rows)
+
+
+def load(row: Row, device: Device) -> float:
+    """The row's weight times its time, on a scale that only compares rows."""
+    kind = "cpu" if device.vendor == "cpu" else "gpu fp32" if row.problem.dtype == "fp32" else "gpu"
+    speed = 2e10 if kind == "cpu" else device.peak_bytes_per_second or 1e12
+    return row.weight * (_CALL_US + expected_us(row.problem, _FLOPS_PER_BYTE[kind] * speed, speed))
+
+
+def _native(dtype: str, device: Device) -> str:
+    if device.vendor == "nvidia" and device.sm < 70:
+        return "fp32"
+    lacks_bf16 = device.sm < 80 if device.vendor == "nvidia" else device.matrix_units == "none"
+    return "fp16" if dtype == "bf16" and lacks_bf16 and device.vendor != "cpu" else dtype

@@ -1,0 +1,141 @@
+"""Tuning one problem on one device: a unit of work that can be pickled and run anywhere."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from tuner.core.device import Device
+from tuner.core.errors import TunerError
+from tuner.core.problem import Problem
+from tuner.families.family import Family, likeliest_first
+from tuner.jobs.measuring.messages import POWER_LIMITED
+from tuner.jobs.measuring.rig import Rig
+from tuner.jobs.measuring.subject import AttentionSubject, pytorch
+from tuner.search.contest import Contest
+from tuner.search.effort import Effort
+from tuner.search.final import sustained_speedup
+from tuner.search.subject import Field
+from tuner.store.records import TORCH, Candidate, Contender, Final, Trial
+
+_NOISY = 0.05
+_LEAST_SHARE = 0.7  # of a problem's time, for its search and its final
+_UNFUSED = pytorch("unfused")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    problem: Problem
+    families: Mapping[str, Family]  # all that a candidate may name
+    searched: tuple[str, ...]  # those whose spaces are searched, in the order of preference
+    effort: Effort
+    trials: int
+    seed: int
+    incumbents: tuple[Candidate, ...] = ()  # the lookup entry's choice, and then its own best
+    hints: tuple[Candidate, ...] = ()  # winners on similar problems, the nearest first
+    earlier: tuple[Trial, ...] = ()  # of an interrupted run
+
+
+class Tuning:
+    """A task on a rig. On a GPU its first compiles start at once, so make it ahead of time."""
+
+    def __init__(self, task: Task, rig: Rig) -> None:
+        self._task, self._rig = task, rig
+        self._subject = AttentionSubject(rig, task.problem, task.families)
+        self._field = _field(task, rig.facts.device)
+        self._contest = Contest(
+            self._subject,
+            self._field,
+            task.effort,
+            trials=task.trials,
+            seed=task.seed,
+            earlier=task.earlier,
+        )
+        if self._subject.overlaps and self._field.spaces:
+            self._contest.screening.build_ahead()
+
+    def run(
+        self,
+        on_trial: Callable[[Trial], None],
+        seconds: float = math.inf,
+        on_baseline: Callable[[Contender | None], None] = lambda _: None,
+        on_searched: Callable[[list[Trial]], None] = lambda _: None,
+    ) -> Final:
+        """`on_searched` gets the ranking before the final, during which the compilers are idle."""
+        start, screening = time.monotonic(), self._contest.screening
+        skipped = functools.partial(Final, problem=self._subject.name)
+        if not self._field.spaces:
+            return skipped(skipped=_refusals(self._task, self._rig.facts.device))
+        try:
+            staged = self._subject.stage()
+        except TunerError as error:
+            return skipped(skipped=str(error))
+        if staged.refusal:
+            return skipped(skipped=staged.refusal)
+
+        rivals = [pytorch(name) for name in staged.rivals]
+        on_baseline(self._contest.survey(rivals, _UNFUSED))
+        # A slow set-up, as on a worker's first problem, must not leave this one without a search.
+        seconds = max(seconds, time.monotonic() - start + _LEAST_SHARE * seconds)
+        left_s = start + seconds - time.monotonic()
+        screening.run(time.monotonic() + left_s * (1 - self._task.effort.final_share), on_trial)
+        on_searched(screening.ranking())
+        final = self._with_conditions(self._contest.decide(start + seconds))
+        return replace(final, ceilings=staged.ceilings, seconds=round(time.monotonic() - start, 3))
+
+    def _with_conditions(self, final: Final) -> Final:
+        notes = [*self._rig.facts.busy, *self._subject.hindrances()]
+        if final.noise and final.noise > _NOISY:
+            notes.append(
+                f"timings were noisy, so gains under {final.noise:.0%} went unseen; "
+                "tune again on an idle device"
+            )
+        own, baseline, alone = final.at(final.own), final.at(final.baseline), None
+        if own and baseline and POWER_LIMITED in notes:
+            alone = sustained_speedup(self._subject, own.candidate, baseline.candidate)
+        return replace(final, notes=tuple(notes), sustained_speedup=alone)
+
+
+def _field(task: Task, device: Device) -> Field:
+    problem, variant = task.problem, task.problem.variant()
+    searched = likeliest_first((task.families[name] for name in task.searched), problem)
+    serving = [family for family in searched if not family.refusal(problem, device)]
+    starts = [
+        [Candidate(family.name, config) for config in family.starts(problem, variant, device)]
+        for family in serving
+    ]
+    starts = [points for points in starts if points]
+    kernels = [points[0].kernel for points in starts]
+    incumbents = [found for c in task.incumbents if (found := _usable(c, task, device))]
+    hints = [found for c in task.hints if (found := _usable(c, task, device))]
+    # Each family's default goes before any family's second start.
+    first = [*incumbents, *hints[:1], *(points[0] for points in starts), *hints[1:]]
+    first += [point for points in starts for point in points[1:]]
+    return Field(
+        spaces={
+            name: functools.partial(task.families[name].configs, problem, variant, device)
+            for name in kernels
+        },
+        first=list(dict.fromkeys(c for c in first if c.kernel in kernels)),
+        default=starts[0][0] if starts else None,
+        incumbents=incumbents,
+    )
+
+
+def _usable(candidate: Candidate, task: Task, device: Device) -> Candidate | None:
+    """A config from a file or from another problem, made complete, if it can run here."""
+    if candidate.kernel == TORCH:
+        is_fused = list(candidate.config) == ["backend"] and candidate != _UNFUSED
+        return candidate if is_fused else None
+    if (family := task.families.get(candidate.kernel)) is None:
+        return None
+    config = family.complete(candidate.config)
+    objection = family.objection(task.problem, task.problem.variant(), config, device)
+    return None if objection else Candidate(candidate.kernel, config)
+
+
+def _refusals(task: Task, device: Device) -> str:
+    reasons = {name: task.families[name].refusal(task.problem, device) for name in task.searched}
+    listed = "; ".join(f"{name}: {why or 'no config fits'}" for name, why in reasons.items())
+    return f"no kernel serves it ({listed})"
