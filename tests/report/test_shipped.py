@@ -1,0 +1,19 @@
+import shutil
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from tuner.cli.main import main
+from tuner.core.paths import shipped
+
+
+@pytest.mark.parametrize("storage", ["python", "pyarrow"])
+@pytest.mark.parametrize("run", sorted(shipped("results").glob("runs/*")), ids=lambda run: run.name)
+def test_a_shipped_report_is_rebuilt_byte_for_byte_however_pandas_stores_text(
+    run, storage, tmp_path
+):
+    copy = shutil.copytree(run, tmp_path / run.name, ignore=shutil.ignore_patterns("report.*"))
+    with pd.option_context("mode.string_storage", storage):
+        assert CliRunner().invoke(main, ["report", str(copy)]).exit_code == 0
+    assert (copy / "report.md").read_bytes() == (run / "report.md").read_bytes()
