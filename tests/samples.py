@@ -1,4 +1,4 @@
-"""Seeded random variants, configs and problems."""
+"""Seeded random variants, configs and inputs to check a kernel on."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import torch
 from tuner.core.inputs import random_inputs
 from tuner.core.problem import CHOICES, Problem, Variant
 from tuner.jit.cases import Case
+from tuner.jit.check import check
 
 _HEAD_DIMS = (8, 16, 32, 32, 40, 64, 64, 72, 96, 128, 136, 256)
 _LENGTHS = (1, 2, 7, 16, 43, 64, 65, 100, 128, 191)
@@ -60,3 +61,11 @@ def random_case(chooser, variant, device="cpu"):
     seed, fp32_bias = chooser.randrange(2**31), variant.mask == "bias_fp32"
     inputs = random_inputs(problem, torch.device(device), seed, fp32_bias)
     return Case(str(problem), replace(inputs, scale=4 * inputs.scale))
+
+
+def biased(q_len, kv_len, **more):
+    return random_inputs(Problem(1, 2, q_len, 32, kv_len=kv_len, mask="bias", **more), "cpu")
+
+
+def assert_passes(kernel, *inputs, unit_normal=False):
+    assert check(kernel, [Case("the case", one, unit_normal) for one in inputs]).fault is None

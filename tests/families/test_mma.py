@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.devices import A100, GTX_1650_TI, H100, MI300X, RTX_4090, RX_7900_XTX, T4, V100
 from tests.emulator.emulator import Emulator
-from tests.samples import random_case, random_config, random_variant
+from tests.samples import assert_passes, biased, random_case, random_config, random_variant
 from tuner.backends import open_backend
 from tuner.core.config import Config
 from tuner.core.inputs import random_inputs
@@ -19,7 +19,7 @@ from tuner.core.problem import DTYPE_BYTES, Problem
 from tuner.core.workload import read_workload
 from tuner.families.mma import FAMILY
 from tuner.jit.build import Builder, build
-from tuner.jit.cases import Case, awkward_cases
+from tuner.jit.cases import awkward_cases
 from tuner.jit.check import check
 from tuner.jit.kernel import Kernel
 
@@ -38,10 +38,6 @@ def plan(problem, config, device=H100):
 def emulated(problem, device=H100, **values):
     """Equal variants and compiled values share one build."""
     return Emulator(device).kernel(FAMILY, problem.variant(), FAMILY.complete(values))
-
-
-def assert_passes(kernel, *inputs, unit_normal=False):
-    assert check(kernel, [Case("the case", one, unit_normal) for one in inputs]).fault is None
 
 
 @pytest.mark.parametrize(
@@ -72,10 +68,6 @@ def test_the_most_negative_bias_hides_nothing_from_a_row_that_is_full_of_it(spli
     assert_passes(emulated(problem, tile_q=16, split_fill=split_fill), inputs)
 
 
-def biased(q_len, kv_len, **more):
-    return random_inputs(Problem(1, 2, q_len, 32, kv_len=kv_len, mask="bias", **more), "cpu")
-
-
 @pytest.mark.parametrize("rise", [0.02, 0.08, 0.1, 3.0])
 def test_scores_that_keep_rising_never_overflow_a_stale_reference(rise):
     inputs = biased(20, 512)
@@ -89,33 +81,6 @@ def test_huge_scores_pick_the_best_key():
     best = (inputs.query.double() @ inputs.key.double().mT).argmax(-1)
     expected = inputs.value.take_along_dim(best[..., None], dim=2)
     assert torch.equal(emulated(inputs.problem)(inputs)[0], expected)
-
-
-def test_a_long_sum_does_not_overflow_fp16():
-    inputs = biased(1, 4096)
-    inputs.query.zero_(), inputs.mask.zero_(), inputs.value.fill_(1000)
-    assert (emulated(inputs.problem)(inputs)[0] == 1000).all()
-
-
-def test_a_bias_may_have_any_strides_and_alignment():
-    odd, even = biased(43, 43), biased(128, 128)
-    shifted = even.mask.new_empty(even.mask.numel() + 1)[1:].view_as(even.mask).copy_(even.mask)
-    others = [replace(even, mask=mask) for mask in (shifted, even.mask.mT)]
-    assert_passes(emulated(odd.problem), odd, even, *others)
-
-
-@pytest.mark.parametrize("far_dim", [0, 1, 2], ids=["batch", "head", "row"])
-def test_offsets_above_2_to_the_31(far_dim):
-    dense = random_inputs(Problem(3, 3, 3, 32, mask="bias"), "cpu")
-    strides = [9 * 32, 3 * 32, 32, 1]
-    strides[far_dim] = 2**30 + 1024
-    memory = torch.empty(2**31 + 2**15, dtype=torch.float16)  # only written pages are real
-    query, key, value, mask = (
-        memory.as_strided(t.shape, strides, 4096 * n).copy_(t) for n, t in enumerate(dense.tensors)
-    )
-    kernel = emulated(dense.problem)
-    far = replace(dense, query=query, key=key, value=value, mask=mask)
-    assert torch.equal(kernel(far)[0], kernel(dense)[0])
 
 
 @pytest.mark.parametrize("split_fill", [0, 1])

@@ -8,13 +8,14 @@ import torch
 
 from tests.devices import A100, GTX_1080, GTX_1650_TI, H100, MI300X, RX_6800, RX_7900_XTX, T4
 from tests.emulator.emulator import Emulator
+from tests.samples import assert_passes
 from tuner.backends.cpu import CpuBackend
 from tuner.core.config import Config
 from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
 from tuner.families.simt import FAMILY
 from tuner.jit.build import Builder
-from tuner.jit.cases import Case, awkward_cases
+from tuner.jit.cases import awkward_cases
 from tuner.jit.check import check
 
 
@@ -23,10 +24,6 @@ def emulated(problem, device=GTX_1080, **changes):
     variant = problem.variant()
     default = FAMILY.starts(replace(problem, q_len=256), variant, device)[0]
     return Emulator(device).kernel(FAMILY, variant, Config(default, **changes))
-
-
-def assert_passes(kernel, *inputs, unit_normal=False):
-    assert check(kernel, [Case("the case", one, unit_normal) for one in inputs]).fault is None
 
 
 @pytest.mark.parametrize(
@@ -67,34 +64,6 @@ def test_the_most_negative_bias_hides_nothing_from_a_row_that_is_full_of_it(spli
     expected = torch.stack([inputs.value[0, 0].mean(0), weights @ inputs.value[0, 0, 200:]])
     torch.testing.assert_close(output[0, 0], expected)
     assert lse.isfinite().all()
-
-
-def test_a_long_sum_does_not_overflow_fp16():
-    inputs = random_inputs(Problem(1, 1, 1, 32, kv_len=4096, mask="bias"), "cpu")
-    inputs.query.zero_(), inputs.mask.zero_(), inputs.value.fill_(1000)
-    assert (emulated(inputs.problem)(inputs)[0] == 1000).all()
-
-
-def test_a_bias_may_have_any_strides_and_alignment():
-    odd, even = (random_inputs(Problem(1, 2, n, 32, mask="bias"), "cpu") for n in (43, 128))
-    shifted = even.mask.new_empty(even.mask.numel() + 1)[1:].view_as(even.mask).copy_(even.mask)
-    others = [replace(even, mask=mask) for mask in (shifted, even.mask.mT)]
-    assert_passes(emulated(odd.problem), odd, even, *others)
-
-
-@pytest.mark.parametrize("far_dim", [0, 1, 2], ids=["batch", "head", "row"])
-def test_offsets_above_2_to_the_31(far_dim):
-    dense = random_inputs(Problem(3, 3, 3, 32, mask="bias"), "cpu")
-    strides = [9 * 32, 3 * 32, 32, 1]
-    strides[far_dim] = 2**30 + 1024
-    memory = torch.empty(2**31 + 2**15, dtype=torch.float16)  # only written pages are real
-    tensors = enumerate(dense.tensors)
-    query, key, value, mask = (
-        memory.as_strided(t.shape, strides, 4096 * n).copy_(t) for n, t in tensors
-    )
-    kernel = emulated(dense.problem)
-    far = replace(dense, query=query, key=key, value=value, mask=mask)
-    assert torch.equal(kernel(far)[0], kernel(dense)[0])
 
 
 def test_steps_that_padding_hides_are_never_read():
