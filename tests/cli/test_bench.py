@@ -13,6 +13,8 @@ from tuner.families import built_in
 from tuner.jobs.bench import Line, groups
 from tuner.store.lookup import Entry, store_entries
 
+pytestmark = pytest.mark.alone
+
 TUNED = "batch=2,heads=4,q_len=96,head_dim=32,dtype=fp32"
 UNTUNED = f"{TUNED},causal=true"
 TOO_LARGE = "batch=4096,heads=64,q_len=65536,head_dim=32,dtype=fp32"

@@ -16,6 +16,8 @@ from tests.report import runs
 from tuner.cli.main import main
 from tuner.core.workload import parse_shape
 
+pytestmark = pytest.mark.alone
+
 _KERNEL = """#define FAULT {fault}
 #include "broken.cpp"
 extern "C" void repeated(const AttentionArgs* args, int threads) {{

@@ -19,6 +19,8 @@ from tuner.cli.output import console
 from tuner.store.lookup import read_lookup
 from tuner.store.run import read_run
 
+pytestmark = pytest.mark.alone
+
 SHAPE = "batch=2,heads=4,q_len=96,head_dim=32,dtype=fp32"
 TOO_LARGE = "batch=4096,heads=64,q_len=65536,head_dim=32,dtype=fp32"
 FLAGS = ["--quick", "--device", "cpu", "--shape", TOO_LARGE, "--shape", SHAPE, "--trials", "6"]

@@ -27,6 +27,8 @@ from tuner.jobs.tune.guests import welcomed
 from tuner.store.lookup import read_lookup
 from tuner.store.run import read_run
 
+pytestmark = pytest.mark.alone
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CPU_SPACE, GPU_SPACE = (
     EXAMPLES / "cpu_kernel/plain_cpu.toml",

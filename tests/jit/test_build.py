@@ -8,6 +8,8 @@ from tuner.backends.compiler import CompileError, Source
 from tuner.jit.build import Builder, binary_key, build
 from tuner.store.cache import load_binary
 
+pytestmark = pytest.mark.alone
+
 CPU = open_backend("cpu")
 
 

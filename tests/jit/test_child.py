@@ -11,6 +11,8 @@ from tests.jit.errands import Errands
 from tuner.core.errors import UsageError
 from tuner.jit.child import Child, ChildDied, ChildTimeout
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture
 def child():

@@ -19,6 +19,8 @@ from tuner.jobs.tune.request import Request
 from tuner.store.lookup import read_lookup
 from tuner.store.run import read_run
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def tuned(request, tmp_path_factory):

@@ -11,6 +11,8 @@ from tuner.jobs.measuring.timing import Meter, Screen
 from tuner.search.subject import Rejected
 from tuner.store.records import Candidate
 
+pytestmark = pytest.mark.alone
+
 FAMILY = Broken("none")
 GOOD = Candidate("broken", FAMILY.complete({}))
 

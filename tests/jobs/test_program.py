@@ -20,6 +20,8 @@ from tuner.jobs.program.subject import ProgramSubject
 from tuner.store.records import Candidate
 from tuner.store.run import read_run
 
+pytestmark = pytest.mark.alone
+
 ENGINE = Path(__file__).parents[2] / "examples/engine/engine.toml"
 HILL = "echo nps: $((1000 - 30 * ({x} - 5) * ({x} - 5)))"
 

@@ -14,6 +14,8 @@ from tests.runtime.answers import normal
 from tuner.core.inputs import random_inputs
 from tuner.store.lookup import read_lookup
 
+pytestmark = pytest.mark.alone
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -14,6 +14,8 @@ from tuner.families import built_in
 from tuner.families.family import Family
 from tuner.runtime import catalog
 
+pytestmark = pytest.mark.alone
+
 SHAPE = "batch=2,heads=4,q_len=19,head_dim=64,dtype=fp32"
 NEARBY = SHAPE.replace("19", "30")
 
