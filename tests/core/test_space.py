@@ -8,6 +8,7 @@ from tuner.core.config import Config
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.core.space import facts, parse_space, read_space
+from tuner.core.target import read_users_space
 
 TEXT = """\
 constraints = ["tiles * nstages <= 128", "tiles <= head_dim", "nthreads > 64 or nstages == 1"]
@@ -62,9 +63,15 @@ def test_a_space_saved_on_windows_opens(tmp_path, encoding):
         ("constraints = 'a > 1'\n[parameters]\na = [1]", "must be a list of expressions"),
         ("constraints = ['b > 1']\n[parameters]\na = [1]", "unknown name 'b'"),
         ("[parameters]\na = [1]\n[[start]]\na = 2", r"which \[parameters\] does not list"),
-        ("[parameters]\n" + "".join(f"p{i} = [1, 2]\n" for i in range(40)), "1,099,511,627,776"),
     ],
 )
 def test_a_bad_space_is_refused_with_the_cause(text, message):
     with pytest.raises(UsageError, match=f"^s.toml: .*({message})"):
         parse_space(text, Path("s.toml"))
+
+
+def test_a_huge_space_is_refused_with_its_size(tmp_path):
+    path = tmp_path / "s.toml"
+    path.write_text("[parameters]\n" + "".join(f"p{i} = [1, 2]\n" for i in range(40)))
+    with pytest.raises(UsageError, match=r"^s\.toml: .*1,099,511,627,776"):
+        read_users_space(path)

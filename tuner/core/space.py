@@ -14,7 +14,6 @@ from tuner.core.expression import Expression
 from tuner.core.problem import Problem
 from tuner.core.text import read_text
 
-MAX_COMBINATIONS = 1_000_000
 _DEVICE_FACTS = ("vendor", "arch", "matrix_units", "multiprocessors", "shared_bytes", "warp_size")
 FACT_NAMES = (*(field.name for field in fields(Problem)), *_DEVICE_FACTS)
 _TARGETS = ("kernel", "command")
@@ -120,13 +119,7 @@ def _parameters(table: dict[str, Any], taken: tuple[str, ...]) -> dict[str, tupl
             raise UsageError(f"parameter {name} must be a list of numbers or strings, not empty")
         if any(isinstance(value, float) and not math.isfinite(value) for value in values):
             raise UsageError(f"parameter {name} lists a number that is not finite")
-    parameters = {name: tuple(dict.fromkeys(values)) for name, values in table.items()}
-    if (size := math.prod(map(len, parameters.values()))) > MAX_COMBINATIONS:
-        raise UsageError(
-            f"the space has {size:,} combinations, over the limit of {MAX_COMBINATIONS:,}; "
-            "list fewer values"
-        )
-    return parameters
+    return {name: tuple(dict.fromkeys(values)) for name, values in table.items()}
 
 
 def _start(

@@ -1,6 +1,7 @@
 """What the [kernel] and [command] tables of a user's space have in common."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +11,20 @@ from tuner.core.errors import UsageError, unknown
 from tuner.core.expression import Expression
 from tuner.core.space import Space, read_space
 
+# The built-in spaces may have more, since their constraints are known to prune early.
+_MAX_COMBINATIONS = 1_000_000
+
 
 def read_users_space(path: Path) -> Space:
     """Its path is made absolute, since what it names is relative to its folder."""
     space = read_space(path.expanduser())
     if len(space.targets) > 1:
         raise UsageError(f"{path.name}: it has both [kernel] and [command]; keep one")
+    if (size := math.prod(map(len, space.parameters.values()))) > _MAX_COMBINATIONS:
+        raise UsageError(
+            f"{path.name}: the space has {size:,} combinations, over the limit of "
+            f"{_MAX_COMBINATIONS:,}; list fewer values"
+        )
     return replace(space, path=space.path.absolute())
 
 
