@@ -134,12 +134,13 @@ inline Plan plan_mma(const Sizes& s, const Choice& config, const Fit& fit) {
   const Size shift = section_shift(heads, section), steps = splits.keys / step;
   const Divisor h(entry_heads), g(group);
   const bool one_step = config.get("one_step") && steps * splits.count == 1;
+  const Size early_percent = most(100, config.get("occupancy") * config.get("prefetch_percent"));
   const Launch launch{one_step ? "attention_in_one_step" : "attention",
                       config.get("nthreads"),
                       {tiles << shift, splits.count, ceil_div(heads, 1LL << shift)},
                       fit.shared_bytes_for(steps),
                       {h.value, h.multiplier, h.shift, g.value, g.multiplier, g.shift, shift,
-                       splits.keys, ceil_div(config.get("occupancy"), 2) * s.multiprocessors},
+                       splits.keys, early_percent * s.multiprocessors / 100},
                       fit.sm >= 90};
   return with_merge(launch, splits.count, s, fit);
 }

@@ -139,12 +139,22 @@ def test_the_chess_shape_takes_one_step_in_no_more_memory_than_q_k_and_v():
     assert plan(replace(CHESS, kv_len=65), default(CHESS)).launches[0].entry == "attention"
 
 
+@pytest.mark.parametrize(
+    ("occupancy", "percent", "blocks"), [(4, 50, 264), (6, 65, 514), (1, 50, 132), (4, 0, 132)]
+)
+def test_a_share_of_the_resident_blocks_prefetches_and_one_on_each_at_least(
+    occupancy, percent, blocks
+):
+    config = Config(default(CHESS), occupancy=occupancy, prefetch_percent=percent)
+    assert plan(CHESS, config).launches[0].integers[-1] == blocks
+
+
 def test_every_parameter_changes_the_code_or_the_launch():
     problem = Problem(1, 8, 512, 32, kv_heads=2)
-    base = FAMILY.complete({})
+    base = FAMILY.complete({"occupancy": 3})
     others = {"nthreads": 64, "occupancy": 8, "nbatch_fa": 32, "tiles": 16, "nstages": 3}
     others |= {"tile_q": 32, "q_in_registers": True, "pack_heads": True, "one_step": True}
-    others |= {"split_fill": 4, "block_heads": 2}
+    others |= {"split_fill": 4, "block_heads": 2, "prefetch_percent": 25}
     assert others.keys() == FAMILY.parameters.keys()
     configs = [base, *(Config(base, **{name: value}) for name, value in others.items())]
     with Builder() as builder:

@@ -31,6 +31,9 @@ class Mma(Family):
         "block_heads": Parameter((1, 2, 4), 1),
         # Keys are split until each multiprocessor has this many blocks; 0 never splits.
         "split_fill": Parameter(range(17), 0, compiled=False),
+        # On an H200 the best was 7 to 13 MB in all: less lets the bus rest between two kernels, and
+        # more holds up the end of the first.
+        "prefetch_percent": Parameter(range(101), 50, compiled=False),
     }
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -74,8 +77,8 @@ class Mma(Family):
         )
         steps = splits.keys // config["nbatch_fa"]
         one_step = config["one_step"] and steps * splits.count == 1
-        # Prefetching for all the resident blocks was slower than for half of them.
-        early_blocks = ceil_div(config["occupancy"], 2) * device.multiprocessors
+        early_percent = max(100, config["occupancy"] * config["prefetch_percent"])
+        early_blocks = early_percent * device.multiprocessors // 100
         launch = Launch(
             "attention_in_one_step" if one_step else "attention",
             config["nthreads"],
