@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from tests.devices import A100, GTX_1080, H100, RX_6800, T4
+from tests.devices import A100, GTX_1080, H100, H200, RX_6800, T4
 from tuner.core.config import Config
 from tuner.core.cost import flops
 from tuner.core.errors import TunerError, UsageError
+from tuner.core.paths import shipped
 from tuner.core.problem import Problem
 from tuner.core.workload import Row, read_workload
 from tuner.families import built_in, built_ins
@@ -104,6 +105,14 @@ def test_a_similar_problem_starts_from_our_winner():
     finish(final(cudnn_us=8))
     longer = replace(PROBLEM, q_len=1001, kv_len=1001)
     assert campaign([Row(longer)]).task(longer).hints[0].config == OURS
+
+
+def test_a_related_gpu_s_shipped_winner_is_tried_first_but_holds_no_tie():
+    entry = read_lookup(shipped("results") / "nvidia-h200.json").entries[0]
+    rows, relative = [Row(entry.problem)], replace(H200, name="NVIDIA H20", multiprocessors=78)
+    task = campaign(rows, relative).task(entry.problem)
+    assert (task.hints[0].config, task.incumbents) == ((entry.own or entry).config, ())
+    assert campaign(rows, A100).task(entry.problem).hints == ()
 
 
 @pytest.mark.parametrize("content", ['{"format": 1, "dev', '{"format": 99}'])

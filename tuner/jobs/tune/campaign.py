@@ -13,7 +13,7 @@ from tuner.core.workload import Row
 from tuner.families.family import Family
 from tuner.jobs.measuring.messages import Facts
 from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.tune.entries import choices, entry_of, hints, still_holds
+from tuner.jobs.tune.entries import choices, entry_of, hints, relatives_leaders, still_holds
 from tuner.jobs.tune.guests import welcomed
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
@@ -24,7 +24,7 @@ from tuner.search.effort import default_budget_s, shares
 from tuner.store.lookup import Entry, lookup_path, read_lookup, store_entries
 from tuner.store.records import TORCH, Candidate, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter
-from tuner.store.tiers import kind, read_files, size_distance
+from tuner.store.tiers import LookupFile, kind, read_files, size_distance
 
 
 class Campaign:
@@ -52,7 +52,9 @@ class Campaign:
             why = "; ".join(f"{n}: {families[n].refusal(rows[0].problem, device)}" for n in asked)
             raise UsageError(f"no kernel serves {rows[0].problem} on {device.name} ({why})")
         self.lookup = lookup_path(request.folder, device)
-        self._entries = self._known_entries()
+        files = read_files([sorted(shipped("results").glob("*.json"))], progress.warn)
+        self._entries = self._known_entries(files)
+        self._relatives = relatives_leaders(files, device)
         self._leaders = {p: choices(entry)[-1] for p, entry in self._entries.items()}
         self.manifest = self._new_manifest(rows, facts)
         self.finals: dict[str, Final] = {}
@@ -80,7 +82,7 @@ class Campaign:
             trials=self.trials(problem),
             seed=self._request.seed,
             incumbents=choices(entry) if entry else (),
-            hints=hints(problem, self._leaders.items()),
+            hints=hints(problem, [*self._leaders.items(), *self._relatives]),
             earlier=tuple(self._earlier[problem.as_shape()]),
         )
 
@@ -149,17 +151,15 @@ class Campaign:
         entries = read_lookup(self.lookup).entries if self.lookup.exists() else ()
         return {entry.problem: entry for entry in entries}
 
-    def _known_entries(self) -> dict[Problem, Entry]:
+    def _known_entries(self, files: list[LookupFile]) -> dict[Problem, Entry]:
         """Ours would hide a shipped entry from the runtime, so that one has to be beaten too."""
-        stored = self._stored()
-        files = read_files([sorted(shipped("results").glob("*.json"))], self._progress.warn)
         return {
             entry.problem: entry
             for file in files
             if file.lookup.device.identity == self._device.identity
             for entry in file.lookup.entries
             if (entry.own or entry).kernel in self._searched  # `--kernel` may have ruled it out
-        } | stored
+        } | self._stored()
 
     def _unsearched_neighbour(self, problem: Problem) -> Entry | None:
         """What serves the problem today as `nearest`, if `--kernel` has left its family out."""

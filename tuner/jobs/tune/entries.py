@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from tuner.core.device import Device
 from tuner.core.problem import Problem
 from tuner.families.family import Family
 from tuner.store.lookup import Baseline, Choice, Entry
 from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
-from tuner.store.tiers import extents
+from tuner.store.tiers import LookupFile, extents, serving_files
 
-_HINTS = 3
+_HINTS = 4
 _OUTDATED = 1.5  # no drift explains a stored time that is off by this factor
 
 
@@ -56,6 +57,18 @@ def still_holds(old: Choice | None, new: Choice | None) -> bool:
 def choices(entry: Entry) -> tuple[Candidate, ...]:
     """The entry's choice, and then our own best where that is another."""
     return tuple(Candidate(c.kernel, c.config) for c in entry.choices)
+
+
+def relatives_leaders(
+    files: Iterable[LookupFile], device: Device
+) -> list[tuple[Problem, Candidate]]:
+    """Our best config for each problem on related GPUs, the closest GPU first."""
+    return [
+        (entry.problem, choices(entry)[-1])
+        for file in serving_files(files, device)
+        if file.lookup.device.identity != device.identity
+        for entry in file.lookup.entries
+    ]
 
 
 def hints(problem: Problem, known: Iterable[tuple[Problem, Candidate]]) -> tuple[Candidate, ...]:
