@@ -26,11 +26,13 @@ from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.reproduce import claims
 from tuner.jobs.reproduce.claims import FAILING, Claim, Comparison, Figure, Verdict
 from tuner.jobs.reproduce.originals import Difference, Original, read_original
-from tuner.search.effort import FULL, Effort
+from tuner.search.effort import FULL, QUICK, Effort
 from tuner.search.final import enter, run_heat
 from tuner.search.subject import Subject
 from tuner.store.records import TORCH, Candidate, Contender
 
+# The margin is 7%, so a heat needs no more precision than quick's.
+_EFFORT = replace(QUICK, settled_rounds=FULL.settled_rounds)
 _HEAT_S = 1.5
 _ATTEMPTS = 3  # a claim is slower only if it is so every time
 
@@ -162,7 +164,7 @@ def _on_stage(rig: Rig, subject: AttentionSubject, stated: list[Claim]) -> list[
             return claims.BUSY_MARGIN
         return claims.WIDE_MARGIN if rig.facts.device.vendor == "cpu" else claims.MARGIN
 
-    return measure_claims(subject, stated, FULL, margin)
+    return measure_claims(subject, stated, _EFFORT, margin)
 
 
 def _program(original: Original, spaces: Sequence[Path], listener: Listener) -> Reproduction:
