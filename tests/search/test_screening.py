@@ -62,6 +62,26 @@ def test_past_its_deadline_it_waits_for_a_start_that_is_slow_to_build():
     assert screening.ranking()[0].candidate == point(0, 0, "fast")
 
 
+def test_builds_that_have_begun_at_the_deadline_are_tried_and_those_that_wait_are_dropped():
+    subject, builds = Landscape(), []
+    subject.overlaps, built = True, subject.build
+
+    def build(candidate):
+        builds.append((candidate, Future() if builds else built(candidate)))
+        if 1 < len(builds) <= 3:
+            builds[-1][1].set_running_or_notify_cancel()
+        return builds[-1][1]
+
+    def finish():
+        for _, running in builds[1:3]:
+            running.set_result(None)
+
+    subject.build = build
+    Screening(subject, field(), 40, 0).run(time.monotonic() + 1, lambda _: None, finish)
+    assert subject.tried == [candidate for candidate, _ in builds[:3]]
+    assert builds[3:] and all(waiting.cancelled() for _, waiting in builds[3:])
+
+
 def test_a_parameter_is_not_called_idle_where_constraints_hide_its_effect():
     configs = [config for config in GRID if config["y"] < 2 or config["x"] == 11]
     subject, first = Landscape(), [point(0, 0), point(0, 1)]

@@ -25,7 +25,7 @@ class Effort:
 QUICK = Effort(
     "quick",
     trials=64,
-    seconds=7.5,
+    seconds=8.0,
     finalists=3,
     rounds=(10, 40),
     noise=0.01,
@@ -46,14 +46,14 @@ FULL = Effort(
     final_share=0.4,
 )
 
-_START_UP_S = 6.0  # the worker's start and the first compiles
+START_UP_S = 6.0  # the worker's start and the first compiles
 _EVEN_PART = 0.5  # of the budget is split evenly, so that no problem is left without a search
 
 
 def default_budget_s(effort: Effort, problems: int, cores: int) -> float:
     """Compiles bound a search, so a machine with few cores gets up to twice as long."""
     patience = min(2.0, max(1.0, math.sqrt(16 / cores)))
-    return patience * (_START_UP_S + problems * effort.seconds)
+    return patience * (START_UP_S + problems * effort.seconds)
 
 
 def shares(loads: Sequence[float]) -> list[float]:

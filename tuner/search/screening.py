@@ -11,6 +11,7 @@ from tuner.search.subject import Field, Subject
 from tuner.store.records import Candidate, Trial
 
 _LEAST_WINDOW = 4
+_GRACE = 0.5  # of a search's time: how long it waits at its end for builds that have begun
 
 
 class Screening:
@@ -29,28 +30,37 @@ class Screening:
         self._building: dict[Candidate, futures.Future[Any]] = {}
         # What is proposed far ahead is proposed blind, which a short search cannot afford.
         ahead = subject.width * 3 // 2 + 1 if subject.overlaps else subject.width
-        self._window = min(ahead, max(_LEAST_WINDOW, trials // 2))
+        self._most_blind = max(_LEAST_WINDOW, trials // 2)
+        self._window = min(ahead, self._most_blind)
         for trial in earlier:
             self._record(trial)
 
     def build_ahead(self) -> None:
-        """Keeps the builders busy. An ask costs the same for one as for many, so it waits a bit."""
-        if len(self._building) <= (self._window * 3 // 4 if self.subject.overlaps else 0):
-            room = min(self._window, self._limit - len(self.trials)) - len(self._building)
-            for candidate in self.proposals.ask(max(room, 0)):
-                self._building[candidate] = self.subject.build(candidate)
+        """Before `run`: enough to keep the builders busy through another problem's final."""
+        self._fill(min(self._window + self.subject.width, self._most_blind))
 
-    def run(self, deadline: float, on_trial: Callable[[Trial], None]) -> None:
-        """Until the trials or the space are used up, or until `time.monotonic()` is `deadline`."""
+    def run(
+        self,
+        deadline: float,
+        on_trial: Callable[[Trial], None],
+        on_last_builds: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Until the trials or the space are used up, or until `time.monotonic()` is `deadline`.
+
+        Builds that have begun by then are the best informed of all, and still get their trials.
+        """
+        grace_s = _GRACE * (deadline - time.monotonic()) if self.subject.overlaps else 0.0
         while not self._is_late(deadline):
-            self.build_ahead()
+            # An ask costs the same for one as for many, so this waits until there is some room.
+            if len(self._building) <= (self._window * 3 // 4 if self.subject.overlaps else 0):
+                self._fill(self._window)
             if not self._building:
                 break
-            if candidate := self._next_built(deadline):
-                del self._building[candidate]
-                self._try(candidate, on_trial)
-        for future in self._building.values():
-            future.cancel()
+            self._try_next(deadline, on_trial)
+        self._building = {c: build for c, build in self._building.items() if not build.cancel()}
+        on_last_builds()
+        while self._building and time.monotonic() < deadline + grace_s:
+            self._try_next(deadline + grace_s, on_trial)
 
     def ranking(self) -> list[Trial]:
         """The trials that passed, the best first."""
@@ -91,13 +101,20 @@ class Screening:
         tried = self.trials.keys() | self._duplicates.keys()
         return time.monotonic() >= deadline and tried.issuperset(self._first)
 
-    def _next_built(self, deadline: float) -> Candidate | None:
+    def _fill(self, window: int) -> None:
+        room = min(window, self._limit - len(self.trials)) - len(self._building)
+        for candidate in self.proposals.ask(max(room, 0)):
+            self._building[candidate] = self.subject.build(candidate)
+
+    def _try_next(self, deadline: float, on_trial: Callable[[Trial], None]) -> None:
         if self.subject.overlaps:
             timeout_s = min(max(deadline - time.monotonic(), 0.05), 60)
             futures.wait(self._building.values(), timeout_s, futures.FIRST_COMPLETED)
         else:
             futures.wait(self._building.values())
-        return next((c for c, future in self._building.items() if future.done()), None)
+        if candidate := next((c for c, build in self._building.items() if build.done()), None):
+            del self._building[candidate]
+            self._try(candidate, on_trial)
 
     def _try(self, candidate: Candidate, on_trial: Callable[[Trial], None]) -> None:
         if same := self._by_fingerprint.get(self.subject.fingerprint(candidate)):

@@ -1,10 +1,11 @@
 """A workload on one model of device: its tasks, its run folder and its lookup file."""
 
+import functools
 import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from tuner.core.errors import UsageError
 from tuner.core.paths import shipped
@@ -20,7 +21,7 @@ from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.resume import new_manifest, resumed
 from tuner.jobs.tune.sizing import load
 from tuner.jobs.tune.task import Task, Tuning
-from tuner.search.effort import default_budget_s, shares
+from tuner.search.effort import START_UP_S, default_budget_s, shares
 from tuner.store.lookup import Entry, lookup_path, read_lookup, store_entries
 from tuner.store.records import TORCH, Candidate, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter
@@ -113,19 +114,17 @@ class Campaign:
 
     def run_on(self, rig: Rig, started: float) -> None:
         """The waiting problems in turn. Time that one leaves or overdraws goes to the rest."""
+        if not self._request.budget_s:  # a cold disk must not cost a first run its search
+            started = max(started, time.monotonic() - START_UP_S)
         deadline, waiting = started + self.budget_s(), list(self.waiting)
         to_come = sum(self.trials(p) - len(self._earlier[p.as_shape()]) for p in waiting)
         self._progress.run_started(self.manifest, self.folder, to_come, deadline - time.monotonic())
         prepared: dict[Problem, Tuning] = {}
 
-        def on_searched(problem: Problem) -> Callable[[list[Trial]], None]:
-            def prepare_next(ranking: list[Trial]) -> None:
-                if ranking:
-                    self._leaders[problem] = ranking[0].candidate
-                prepared.update({p: Tuning(self.task(p), rig) for p in waiting[:1]})
-                self._progress.final_started()
-
-            return prepare_next
+        def prepare_next(problem: Problem, ranking: list[Trial]) -> None:
+            if ranking:
+                self._leaders[problem] = ranking[0].candidate
+            prepared.update({p: Tuning(self.task(p), rig) for p in waiting[:1]})
 
         while waiting:
             part = self._shares[waiting[0]] / sum(map(self._shares.__getitem__, waiting))
@@ -133,9 +132,14 @@ class Campaign:
             earlier = tuple(self._earlier[problem.as_shape()])
             self._progress.problem_started(str(problem), self.trials(problem), earlier)
             tuning = prepared.pop(problem, None) or Tuning(self.task(problem), rig)
-            seconds = part * (deadline - time.monotonic())
-            on_baseline = self._progress.baseline_measured
-            self.add_final(tuning.run(self.add_trial, seconds, on_baseline, on_searched(problem)))
+            final = tuning.run(
+                self.add_trial,
+                seconds=part * (deadline - time.monotonic()),
+                on_baseline=self._progress.baseline_measured,
+                on_last_builds=functools.partial(prepare_next, problem),
+                on_final=self._progress.final_started,
+            )
+            self.add_final(final)
 
     def _publish(self, final: Final) -> None:
         problem = next(p for p in self._shares if p.as_shape() == final.problem)

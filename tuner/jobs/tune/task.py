@@ -60,9 +60,10 @@ class Tuning:
         on_trial: Callable[[Trial], None],
         seconds: float = math.inf,
         on_baseline: Callable[[Contender | None], None] = lambda _: None,
-        on_searched: Callable[[list[Trial]], None] = lambda _: None,
+        on_last_builds: Callable[[list[Trial]], None] = lambda _: None,
+        on_final: Callable[[], None] = lambda: None,
     ) -> Final:
-        """`on_searched` gets the ranking before the final, during which the compilers are idle."""
+        """`on_last_builds` gets the ranking so far, as soon as the compilers are free for more."""
         start, screening = time.monotonic(), self._contest.screening
         skipped = functools.partial(Final, problem=self._subject.name)
         if not self._field.spaces:
@@ -79,9 +80,13 @@ class Tuning:
         # A slow set-up, as on a worker's first problem, must not leave this one without a search.
         seconds = max(seconds, time.monotonic() - start + _LEAST_SHARE * seconds)
         left_s = start + seconds - time.monotonic()
-        screening.run(time.monotonic() + left_s * (1 - self._task.effort.final_share), on_trial)
-        on_searched(screening.ranking())
-        final = self._with_conditions(self._contest.decide(start + seconds))
+        final_share = self._task.effort.final_share
+        search_ends = time.monotonic() + left_s * (1 - final_share)
+        screening.run(search_ends, on_trial, lambda: on_last_builds(screening.ranking()))
+        on_final()
+        # Late builds may take half of the final's time, and no more.
+        final_ends = max(start + seconds, time.monotonic() + left_s * final_share / 2)
+        final = self._with_conditions(self._contest.decide(final_ends))
         return replace(final, ceilings=staged.ceilings, seconds=round(time.monotonic() - start, 3))
 
     def _with_conditions(self, final: Final) -> Final:
