@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws the README's chart from the output of `python -m tuner bench --json`."""
+"""Draws the README's chart from outputs of `python -m tuner bench --json`, one for each card."""
 
 import json
 import statistics
@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 
@@ -17,29 +18,41 @@ def speed_up(row: dict[str, Any]) -> float:
     return min(times) / row["served"]["time_us"]
 
 
-@click.command(help=__doc__)
-@click.argument("bench", type=click.Path(exists=True, path_type=Path))
-@click.argument("chart", type=click.Path(path_type=Path))
-def main(bench: Path, chart: Path) -> None:
-    results = json.loads(bench.read_text())
+def draw(axes: Axes, results: dict[str, Any]) -> None:
     groups: dict[str, list[float]] = {}
     for row in results["rows"]:
         groups.setdefault(row["group"], []).append(speed_up(row))
-    means = {name: statistics.geometric_mean(ratios) for name, ratios in groups.items()}
-    names = sorted(groups, key=means.__getitem__)
-
-    figure = Figure(figsize=(7.5, 2.7), layout="constrained")
-    axes = figure.subplots()
-    for level, name in enumerate(names):
-        axes.barh(level, means[name], height=0.6, color="#bcd4ee")
-        axes.plot(groups[name], [level] * len(groups[name]), "o", color="#1c4f8a", markersize=3.5)
+    labels = []
+    for level, (name, ratios) in enumerate(groups.items()):
+        mean = statistics.geometric_mean(ratios)
+        axes.barh(level, mean, height=0.6, color="#bcd4ee")
+        axes.plot(ratios, [level] * len(ratios), "o", color="#1c4f8a", markersize=3.5)
+        labels.append(f"{name}  {mean:.2f}x")
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(names)), [f"{name}  {means[name]:.2f}x" for name in names])
-    axes.set_xlabel("speed-up over PyTorch's fastest; a dot is a shape, a bar the geometric mean")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.invert_yaxis()
     axes.set_title(
-        f"{results['device']['name']}, PyTorch {results['versions']['torch']}", loc="left"
+        f"{results['device']['name']}, PyTorch {results['versions']['torch']}",
+        loc="left",
+        fontsize="medium",
     )
     axes.spines[["top", "right"]].set_visible(False)
+
+
+@click.command(help=__doc__)
+@click.argument("benches", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.argument("chart", type=click.Path(path_type=Path))
+def main(benches: tuple[Path, ...], chart: Path) -> None:
+    if chart.suffix == ".json":
+        raise click.UsageError(f"the last argument is the picture to write, not {chart}")
+    figure = Figure(figsize=(5 * len(benches), 2.7), layout="constrained")
+    (panels,) = figure.subplots(ncols=len(benches), sharex=True, squeeze=False)
+    for axes, bench in zip(panels, benches, strict=True):
+        draw(axes, json.loads(bench.read_text()))
+    figure.supxlabel(
+        "speed-up over PyTorch's fastest; a dot is a shape, a bar the geometric mean",
+        fontsize="medium",
+    )
     with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none"}):
         figure.savefig(chart, metadata={"Date": None})
 
