@@ -164,6 +164,13 @@ def test_every_parameter_changes_the_code_or_the_launch():
     assert len(set(digests)) == 1 + sum(p.compiled for p in FAMILY.parameters.values())
 
 
+@pytest.mark.parametrize("device", [A100, H100, RTX_4090], ids=lambda device: device.arch)
+@pytest.mark.parametrize("head_dim", [32, 64, 128])
+def test_a_chess_shape_s_default_lies_in_its_space_and_so_has_neighbours(device, head_dim):
+    problem = Problem(64, 24, 64, head_dim, mask="bias")
+    assert default(problem, device) in FAMILY.configs(problem, problem.variant(), device)
+
+
 @pytest.mark.parametrize("device", [H100, RTX_4090, RX_7900_XTX], ids=lambda device: device.arch)
 def test_each_kind_of_problem_has_a_space_worth_searching(device):
     for row in {row.group: row for row in read_workload("benchmark")}.values():
