@@ -1,6 +1,7 @@
 """What a run reads and writes around its searches. No kernel runs here."""
 
 import pickle
+import time
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,8 @@ from tuner.jobs.tune.campaign import Campaign
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
+from tuner.jobs.tune.task import phases_s
+from tuner.search.effort import START_UP_S
 from tuner.store.lookup import read_lookup
 from tuner.store.records import Ceilings, Contender, Final
 
@@ -108,11 +111,34 @@ def test_a_similar_problem_starts_from_our_winner():
 
 
 def test_a_related_gpu_s_shipped_winner_is_tried_first_but_holds_no_tie():
-    entry = read_lookup(shipped("results") / "nvidia-h200.json").entries[0]
-    rows, relative = [Row(entry.problem)], replace(H200, name="NVIDIA H20", multiprocessors=78)
+    entries = read_lookup(shipped("results") / "nvidia-h200.json").entries
+    entry = next(entry for entry in entries if entry.kernel == "mma")
+    rows, relative = (
+        [Row(entry.problem)],
+        replace(H200, name="NVIDIA H200 NVL", multiprocessors=130),
+    )
     task = campaign(rows, relative).task(entry.problem)
-    assert (task.hints[0].config, task.incumbents) == ((entry.own or entry).config, ())
+    assert (task.hints[0].config, task.incumbents) == (entry.config, ())
     assert campaign(rows, A100).task(entry.problem).hints == ()
+
+
+def test_a_winner_of_this_run_is_a_hint_and_a_relative_s_of_another_family_is_none():
+    larger = replace(PROBLEM, batch=4)
+    hints = finish(final(OTHER), rows=[Row(PROBLEM), Row(larger)]).task(larger).hints
+    assert hints[0].config == OTHER
+    assert {hint.kernel for hint in hints} == {"mma"}
+
+
+def test_a_slow_start_up_shortens_only_a_budget_that_the_user_set():
+    now, default = time.monotonic(), campaign()
+    assert default.deadline(now - 100) >= now + default.budget_s() - START_UP_S
+    assert campaign(budget_s=150).deadline(now - 100) == pytest.approx(now + 50)
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_late_builds_never_overdraw_a_budget_that_the_user_set(quick):
+    phases = phases_s(campaign(quick=quick, budget_s=30).task(PROBLEM), 10)
+    assert min(phases) > 0 and sum(phases) == pytest.approx(10)
 
 
 @pytest.mark.parametrize("content", ['{"format": 1, "dev', '{"format": 99}'])

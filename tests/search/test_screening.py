@@ -68,7 +68,7 @@ def test_builds_that_have_begun_at_the_deadline_are_tried_and_those_that_wait_ar
 
     def build(candidate):
         builds.append((candidate, Future() if builds else built(candidate)))
-        if 1 < len(builds) <= 3:
+        if 1 < len(builds) <= 4:  # the last of them never ends
             builds[-1][1].set_running_or_notify_cancel()
         return builds[-1][1]
 
@@ -77,9 +77,17 @@ def test_builds_that_have_begun_at_the_deadline_are_tried_and_those_that_wait_ar
             running.set_result(None)
 
     subject.build = build
-    Screening(subject, field(), 40, 0).run(time.monotonic() + 1, lambda _: None, finish)
+    Screening(subject, field(), 40, 0).run(time.monotonic() + 1, lambda _: None, finish, 0.5)
     assert subject.tried == [candidate for candidate, _ in builds[:3]]
-    assert builds[3:] and all(waiting.cancelled() for _, waiting in builds[3:])
+    assert builds[4:] and all(waiting.cancelled() for _, waiting in builds[4:])
+
+
+@pytest.mark.parametrize(("trials", "builds"), [(200, 41), (40, 20)])
+def test_it_builds_well_ahead_of_its_turn_but_leaves_half_of_its_trials_open(trials, builds):
+    subject, asked = Landscape(width=16), []
+    subject.overlaps, subject.build = True, asked.append
+    Screening(subject, field(), trials, 0).build_ahead()
+    assert len(asked) == builds
 
 
 def test_a_parameter_is_not_called_idle_where_constraints_hide_its_effect():

@@ -11,7 +11,6 @@ from tuner.search.subject import Field, Subject
 from tuner.store.records import Candidate, Trial
 
 _LEAST_WINDOW = 4
-_GRACE = 0.5  # of a search's time: how long it waits at its end for builds that have begun
 
 
 class Screening:
@@ -44,12 +43,13 @@ class Screening:
         deadline: float,
         on_trial: Callable[[Trial], None],
         on_last_builds: Callable[[], None] = lambda: None,
+        grace_s: float = 0.0,
     ) -> None:
         """Until the trials or the space are used up, or until `time.monotonic()` is `deadline`.
 
-        Builds that have begun by then are the best informed of all, and still get their trials.
+        Builds that have begun by then are the best informed of all, so for `grace_s` more they
+        still get their trials.
         """
-        grace_s = _GRACE * (deadline - time.monotonic()) if self.subject.overlaps else 0.0
         while not self._is_late(deadline):
             # An ask costs the same for one as for many, so this waits until there is some room.
             if len(self._building) <= (self._window * 3 // 4 if self.subject.overlaps else 0):

@@ -23,7 +23,7 @@ from tuner.jobs.tune.sizing import load
 from tuner.jobs.tune.task import Task, Tuning
 from tuner.search.effort import START_UP_S, default_budget_s, shares
 from tuner.store.lookup import Entry, lookup_path, read_lookup, store_entries
-from tuner.store.records import TORCH, Candidate, Final, Manifest, SpaceRecord, Trial
+from tuner.store.records import TORCH, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter
 from tuner.store.tiers import LookupFile, kind, read_files, size_distance
 
@@ -55,7 +55,7 @@ class Campaign:
         self.lookup = lookup_path(request.folder, device)
         files = read_files([sorted(shipped("results").glob("*.json"))], progress.warn)
         self._entries = self._known_entries(files)
-        self._relatives = relatives_leaders(files, device)
+        self._relatives = relatives_leaders(files, device, self._searched)
         self._leaders = {p: choices(entry)[-1] for p, entry in self._entries.items()}
         self.manifest = self._new_manifest(rows, facts)
         self.finals: dict[str, Final] = {}
@@ -85,6 +85,7 @@ class Campaign:
             incumbents=choices(entry) if entry else (),
             hints=hints(problem, [*self._leaders.items(), *self._relatives]),
             earlier=tuple(self._earlier[problem.as_shape()]),
+            punctual=self._request.budget_s is not None,
         )
 
     def share(self, problem: Problem) -> float:
@@ -102,6 +103,12 @@ class Campaign:
         whole = request.budget_s or default_budget_s(request.effort, len(self._shares), cores)
         return whole * sum(map(self._shares.__getitem__, self.waiting)) / len(self._shares)
 
+    def deadline(self, started: float) -> float:
+        """Only the user's own budget pays for all of a slow start-up, as from a cold disk."""
+        if self._request.budget_s is None:
+            started = max(started, time.monotonic() - START_UP_S)
+        return started + self.budget_s()
+
     def add_trial(self, trial: Trial) -> None:
         self._writer.add_trial(trial)
         self._progress.trial_ended(trial)
@@ -114,9 +121,7 @@ class Campaign:
 
     def run_on(self, rig: Rig, started: float) -> None:
         """The waiting problems in turn. Time that one leaves or overdraws goes to the rest."""
-        if not self._request.budget_s:  # a cold disk must not cost a first run its search
-            started = max(started, time.monotonic() - START_UP_S)
-        deadline, waiting = started + self.budget_s(), list(self.waiting)
+        deadline, waiting = self.deadline(started), list(self.waiting)
         to_come = sum(self.trials(p) - len(self._earlier[p.as_shape()]) for p in waiting)
         self._progress.run_started(self.manifest, self.folder, to_come, deadline - time.monotonic())
         prepared: dict[Problem, Tuning] = {}
@@ -143,6 +148,7 @@ class Campaign:
 
     def _publish(self, final: Final) -> None:
         problem = next(p for p in self._shares if p.as_shape() == final.problem)
+        self._note_leader(problem, final)
         entry = entry_of(final, problem, self.manifest, self._families)
         # Where no config passed, PyTorch has beaten nothing, and would only hide a nearest entry.
         if entry is None or (final.own is None and problem not in self._entries):
@@ -202,5 +208,9 @@ class Campaign:
         for trial in run.trials:
             self._earlier[trial.problem].append(trial)
         for row in self.manifest.workload:
-            if (final := self.finals.get(row.problem.as_shape())) and (own := final.at(final.own)):
-                self._leaders[row.problem] = Candidate(own.kernel, own.config)
+            if final := self.finals.get(row.problem.as_shape()):
+                self._note_leader(row.problem, final)
+
+    def _note_leader(self, problem: Problem, final: Final) -> None:
+        if own := final.at(final.own):
+            self._leaders[problem] = own.candidate

@@ -1,7 +1,7 @@
 """Between finals and lookup entries, in both directions."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from tuner.core.device import Device
 from tuner.core.problem import Problem
@@ -60,14 +60,15 @@ def choices(entry: Entry) -> tuple[Candidate, ...]:
 
 
 def relatives_leaders(
-    files: Iterable[LookupFile], device: Device
+    files: Iterable[LookupFile], device: Device, kernels: Container[str]
 ) -> list[tuple[Problem, Candidate]]:
-    """Our best config for each problem on related GPUs, the closest GPU first."""
+    """The best configs of related GPUs that are of these kernels, the closest GPU first."""
     return [
         (entry.problem, choices(entry)[-1])
         for file in serving_files(files, device)
         if file.lookup.device.identity != device.identity
         for entry in file.lookup.entries
+        if (entry.own or entry).kernel in kernels
     ]
 
 

@@ -21,6 +21,7 @@ from tuner.store.records import TORCH, Candidate, Contender, Final, Trial
 
 _NOISY = 0.05
 _LEAST_SHARE = 0.7  # of a problem's time, for its search and its final
+_GRACE = 0.5  # of a search's time, for the builds that are under way at its end
 _UNFUSED = pytorch("unfused")
 
 
@@ -35,6 +36,7 @@ class Task:
     incumbents: tuple[Candidate, ...] = ()  # the lookup entry's choice, and then its own best
     hints: tuple[Candidate, ...] = ()  # winners on similar problems, the nearest first
     earlier: tuple[Trial, ...] = ()  # of an interrupted run
+    punctual: bool = False  # the user set the budget, so late builds may not overdraw it
 
 
 class Tuning:
@@ -80,12 +82,15 @@ class Tuning:
         # A slow set-up, as on a worker's first problem, must not leave this one without a search.
         seconds = max(seconds, time.monotonic() - start + _LEAST_SHARE * seconds)
         left_s = start + seconds - time.monotonic()
-        final_share = self._task.effort.final_share
-        search_ends = time.monotonic() + left_s * (1 - final_share)
-        screening.run(search_ends, on_trial, lambda: on_last_builds(screening.ranking()))
+        search_s, grace_s, least_final_s = phases_s(self._task, left_s)
+        screening.run(
+            time.monotonic() + search_s,
+            on_trial,
+            lambda: on_last_builds(screening.ranking()),
+            grace_s if self._subject.overlaps else 0.0,
+        )
         on_final()
-        # Late builds may take half of the final's time, and no more.
-        final_ends = max(start + seconds, time.monotonic() + left_s * final_share / 2)
+        final_ends = max(start + seconds, time.monotonic() + least_final_s)
         final = self._with_conditions(self._contest.decide(final_ends))
         return replace(final, ceilings=staged.ceilings, seconds=round(time.monotonic() - start, 3))
 
@@ -100,6 +105,13 @@ class Tuning:
         if own and baseline and POWER_LIMITED in notes:
             alone = sustained_speedup(self._subject, own.candidate, baseline.candidate)
         return replace(final, notes=tuple(notes), sustained_speedup=alone)
+
+
+def phases_s(task: Task, seconds: float) -> tuple[float, float, float]:
+    """The search's time, the most that late builds may add to it, and the least for the final."""
+    search_s = seconds * (1 - task.effort.final_share)
+    half_final_s = seconds * task.effort.final_share / 2
+    return search_s, half_final_s if task.punctual else _GRACE * search_s, half_final_s
 
 
 def _field(task: Task, device: Device) -> Field:
