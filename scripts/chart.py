@@ -48,7 +48,10 @@ def main(benches: tuple[Path, ...], chart: Path) -> None:
     figure = Figure(figsize=(5 * len(benches), 2.7), layout="constrained")
     (panels,) = figure.subplots(ncols=len(benches), sharex=True, squeeze=False)
     for axes, bench in zip(panels, benches, strict=True):
-        draw(axes, json.loads(bench.read_text()))
+        try:
+            draw(axes, json.loads(bench.read_text()))
+        except (KeyError, TypeError, ValueError):
+            raise click.UsageError(f"{bench} is not the output of `bench --json`") from None
     figure.supxlabel(
         "speed-up over PyTorch's fastest; a dot is a shape, a bar the geometric mean",
         fontsize="medium",

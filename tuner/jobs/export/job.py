@@ -129,7 +129,8 @@ def _portable(
     if others:
         complain(
             f"no kernel is written for {len(others)} of the {len(rows)} entries, won by {names} "
-            f"(such as {others[0].problem}): {_TUNE_FOR_EXPORT}"
+            f"(such as {others[0].problem}), so their calls fail or take a kernel tuned for other "
+            f"sizes: {_TUNE_FOR_EXPORT}"
         )
     return [row for row in rows if is_portable(row)]
 
