@@ -8,13 +8,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from tuner.core.errors import UsageError
-from tuner.core.paths import shipped
 from tuner.core.problem import Problem
 from tuner.core.workload import Row
 from tuner.families.family import Family
 from tuner.jobs.measuring.messages import Facts
 from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.tune.entries import choices, entry_of, hints, relatives_leaders, still_holds
+from tuner.jobs.tune.entries import choices, entry_of, hints, shipped_entries, still_holds
 from tuner.jobs.tune.guests import welcomed
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
@@ -25,7 +24,7 @@ from tuner.search.effort import START_UP_S, default_budget_s, shares
 from tuner.store.lookup import Entry, lookup_path, read_lookup, store_entries
 from tuner.store.records import TORCH, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter
-from tuner.store.tiers import LookupFile, kind, read_files, size_distance
+from tuner.store.tiers import kind, size_distance
 
 
 class Campaign:
@@ -53,9 +52,10 @@ class Campaign:
             why = "; ".join(f"{n}: {families[n].refusal(rows[0].problem, device)}" for n in asked)
             raise UsageError(f"no kernel serves {rows[0].problem} on {device.name} ({why})")
         self.lookup = lookup_path(request.folder, device)
-        files = read_files([sorted(shipped("results").glob("*.json"))], progress.warn)
-        self._entries = self._known_entries(files)
-        self._relatives = relatives_leaders(files, device, self._searched)
+        same_model, relatives = shipped_entries(device, self._searched, progress.warn)
+        # Ours would hide a shipped entry from the runtime, so that one has to be beaten too.
+        self._entries = {entry.problem: entry for entry in same_model} | self._stored()
+        self._relatives = [(entry.problem, choices(entry)[-1]) for entry in relatives]
         self._leaders = {p: choices(entry)[-1] for p, entry in self._entries.items()}
         self.manifest = self._new_manifest(rows, facts)
         self.finals: dict[str, Final] = {}
@@ -160,16 +160,6 @@ class Campaign:
         self.lookup = lookup_path(self._request.folder, self._device)
         entries = read_lookup(self.lookup).entries if self.lookup.exists() else ()
         return {entry.problem: entry for entry in entries}
-
-    def _known_entries(self, files: list[LookupFile]) -> dict[Problem, Entry]:
-        """Ours would hide a shipped entry from the runtime, so that one has to be beaten too."""
-        return {
-            entry.problem: entry
-            for file in files
-            if file.lookup.device.identity == self._device.identity
-            for entry in file.lookup.entries
-            if (entry.own or entry).kernel in self._searched  # `--kernel` may have ruled it out
-        } | self._stored()
 
     def _unsearched_neighbour(self, problem: Problem) -> Entry | None:
         """What serves the problem today as `nearest`, if `--kernel` has left its family out."""

@@ -1,14 +1,15 @@
 """Between finals and lookup entries, in both directions."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from tuner.core.device import Device
+from tuner.core.paths import shipped
 from tuner.core.problem import Problem
 from tuner.families.family import Family
 from tuner.store.lookup import Baseline, Choice, Entry
 from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
-from tuner.store.tiers import LookupFile, extents, serving_files
+from tuner.store.tiers import extents, read_files, serving_files
 
 _HINTS = 4
 _OUTDATED = 1.5  # no drift explains a stored time that is off by this factor
@@ -59,17 +60,17 @@ def choices(entry: Entry) -> tuple[Candidate, ...]:
     return tuple(Candidate(c.kernel, c.config) for c in entry.choices)
 
 
-def relatives_leaders(
-    files: Iterable[LookupFile], device: Device, kernels: Container[str]
-) -> list[tuple[Problem, Candidate]]:
-    """The best configs of related GPUs that are of these kernels, the closest GPU first."""
-    return [
-        (entry.problem, choices(entry)[-1])
-        for file in serving_files(files, device)
-        if file.lookup.device.identity != device.identity
-        for entry in file.lookup.entries
-        if (entry.own or entry).kernel in kernels
-    ]
+def shipped_entries(
+    device: Device, kernels: Container[str], warn: Callable[[str], None]
+) -> tuple[list[Entry], list[Entry]]:
+    """This model's, and then related GPUs' with the closest first, whose best is of `kernels`."""
+    ours: list[Entry] = []
+    relatives: list[Entry] = []
+    files = read_files([sorted(shipped("results").glob("*.json"))], warn)
+    for file in serving_files(files, device):
+        found = ours if file.lookup.device.identity == device.identity else relatives
+        found += (entry for entry in file.lookup.entries if entry.choices[-1].kernel in kernels)
+    return ours, relatives
 
 
 def hints(problem: Problem, known: Iterable[tuple[Problem, Candidate]]) -> tuple[Candidate, ...]:
