@@ -45,4 +45,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+_hooks.register_with_pytorch()
 _hooks.register_with_transformers()

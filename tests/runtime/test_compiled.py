@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tuner
-import tuner.runtime.compiled  # it defines the operator, and otherwise loads with the first trace
+
 from tests.runtime.answers import assert_right, normal, plain_attention, qkv
 from tuner.core.workload import read_workload
 

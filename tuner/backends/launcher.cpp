@@ -152,6 +152,23 @@ py::object make_launcher(Fields... fields) {
   return bound_to<call<Launcher>>(py::capsule(new Launcher{std::move(fields)...}, +release));
 }
 
+PyObject* read_signature(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    const auto* reader = static_cast<SignatureReader*>(PyCapsule_GetPointer(capsule, nullptr));
+    return reader->read(arguments, count).release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+}
+
+py::object make_signature_reader(py::tuple types, py::tuple settings) {
+  auto release = [](void* reader) { delete static_cast<SignatureReader*>(reader); };
+  return bound_to<read_signature>(py::capsule(new SignatureReader(types, settings), +release));
+}
+
 Address load_module(const Driver& driver, const std::string& code) {
   Driver::Scope scope(driver);
   Handle module;
@@ -226,5 +243,5 @@ PYBIND11_MODULE(launcher, module) {
              make_launcher<GpuLauncher, std::shared_ptr<Driver>, std::vector<Launch>, std::string>);
   module.def("cpu_launcher",
              make_launcher<CpuLauncher, std::vector<std::pair<Address, int>>, std::string>);
-  module.def("signature_reader", bound_to<signature>);
+  module.def("signature_reader", make_signature_reader);
 }

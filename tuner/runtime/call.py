@@ -1,58 +1,25 @@
 """One attention call: its arguments validated, and folded to the four dimensions of a kernel."""
 
 import math
-import numbers
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from tuner.core.errors import UsageError, unknown
+from tuner.core.errors import UsageError
 from tuner.core.inputs import TORCH_DTYPES, Inputs
-from tuner.core.problem import CHOICES, MAX_SIZE, Problem
+from tuner.core.problem import MAX_SIZE, Problem
 from tuner.runtime import modes
+from tuner.runtime.options import Options, without_causal_bias
+from tuner.runtime.tensors import is_plain, require_memory
 
 Result = Tensor | tuple[Tensor, Tensor]
-Window = tuple[int | None, int | None]
 
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `attention` that are not tensors, in its order."""
-
-    dropout_p: float = 0.0
-    is_causal: bool = False
-    scale: float | None = None
-    enable_gqa: bool = False
-    align: str = "top_left"
-    window: Window | None = None
-    softcap: float | None = None
-    return_lse: bool = False
-    kernel: str | None = None
-
-    def values(self) -> tuple[Any, ...]:
-        return tuple(vars(self).values())
-
-    def validate(self) -> None:
-        for name in ("dropout_p", "scale", "softcap"):
-            number = getattr(self, name)
-            if number is not None and not isinstance(number, numbers.Real | Tensor):
-                raise UsageError(f"{name} must be a number, not {number!r}")
-        if self.dropout_p is None or not 0 <= self.dropout_p <= 1:
-            raise UsageError(f"dropout_p must be from 0 to 1, not {self.dropout_p}")
-        if self.align not in CHOICES["align"]:
-            raise unknown("align", str(self.align), CHOICES["align"])
-        if self.softcap is not None and not 0 < self.softcap < math.inf:
-            raise UsageError(f"softcap must be above 0, not {self.softcap}; pass None for none")
-        if self.window is not None and not _is_window(self.window):
-            raise UsageError(
-                f"window must be (left, right), each a whole number from 0 or None for no bound, "
-                f"not {self.window!r}"
-            )
+# Kernels multiply and divide the scale, the cap and the scores by each other in fp32. Between this
+# factor and its reciprocal, those results stay far from both ends of that type's range.
+_MAX_FACTOR = 2.0**32
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +33,7 @@ class Call:
     @classmethod
     def parse(cls, query: Any, key: Any, value: Any, mask: Any, options: Options) -> Self:
         """Raises UsageError if the call is malformed."""
-        options.validate()
-        mask, options = without_causal_bias(mask, options)
+        mask, options = without_causal_bias(mask, options.validated())
         call = cls(query, key, value, mask, options)
         call._validate_types()
         if not call.nested:
@@ -83,21 +49,38 @@ class Call:
         return self.query.is_nested or self.key.is_nested or self.value.is_nested
 
     @property
+    def needs_gradient(self) -> bool:
+        return modes.needs_gradient(self.tensors + self.options.tensors)
+
+    @property
     def outer_shape(self) -> tuple[int, ...]:
         """The output's dimensions before its rows: batches, then heads."""
         return self._outer_shape(self.key, self.value)
 
     @property
-    def scale(self) -> float:
+    def scale(self) -> float | Tensor:
         scale = self.options.scale
-        return max(self.query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+        return max(self.query.shape[-1], 1) ** -0.5 if scale is None else scale
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether the scale or the cap is too large or too small to be applied in fp32."""
+        for number in (self.options.scale, self.options.softcap):
+            sized = isinstance(number, float) and 0 < abs(number) < math.inf
+            if sized and not 1 / _MAX_FACTOR <= abs(number) <= _MAX_FACTOR:  # type: ignore[arg-type]
+                return True
+        return False
 
     def obstacle(self) -> str | None:
         """Why these arguments are no `Problem`, and so beyond every kernel."""
-        if self.nested or not all(modes.is_plain(tensor) for tensor in self.tensors):
-            return "the kernels take plain dense tensors, not nested, sparse or subclassed ones"
         if modes.transforming():
             return "a tracer or a function transform has to see PyTorch's own operators"
+        if not all(map(is_plain, self.tensors)):
+            return (
+                "the kernels take plain dense tensors, not nested, sparse, lazy or subclassed ones"
+            )
+        if self.options.tensors:
+            return "the scale or the cap needs gradients, and the kernels have no backward pass"
         if self.query.device.type not in ("cpu", "cuda"):
             return f"no kernel runs on {self.query.device.type} tensors"
         if self.query.dtype not in _DTYPE_NAMES:
@@ -108,6 +91,8 @@ class Call:
             return "a tensor is empty"
         if not math.isfinite(self.scale):
             return f"the scale is {self.scale}"
+        if self.needs_float64:
+            return "the kernels compute in fp32, so a scale or a cap must be from 2^-32 to 2^32"
         key_heads, value_heads = _heads(self.key), _heads(self.value)
         if key_heads != value_heads and min(key_heads, value_heads) > 1:
             return f"key has {key_heads} heads and value has {value_heads}"
@@ -121,12 +106,12 @@ class Call:
         batch, heads, q_len, head_dim = query.shape
         _, kv_heads, kv_len, v_head_dim = value.shape
         options = self.options
-        left, right = (None if end is None else int(end) for end in options.window or (None, None))
+        left, right = options.window or (None, None)
         rows = query if q_len > 1 else key
         problem = Problem(
             *(batch, heads, q_len, head_dim, kv_heads, kv_len, v_head_dim),
             dtype=_DTYPE_NAMES[query.dtype],
-            causal=bool(options.is_causal),
+            causal=options.is_causal,
             align=options.align,
             mask="none" if mask is None else "bool" if mask.dtype == torch.bool else "bias",
             mask_shape="bhqk" if mask is None else _mask_shape(mask, (batch, heads, q_len, kv_len)),
@@ -135,7 +120,7 @@ class Call:
             softcap=None if options.softcap is None else float(options.softcap),
             layout="blhd" if rows.stride(1) < rows.stride(2) else "bhld",
         )
-        return Inputs(problem, query, key, value, mask, self.scale)
+        return Inputs(problem, query, key, value, mask, float(self.scale))
 
     def folded(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The tensors with four dimensions each, and every broadcast but the mask's spelt out."""
@@ -170,6 +155,7 @@ class Call:
                 raise UsageError(f"{name} must be a tensor, not {type(tensor).__name__}")
             if tensor.device != self.query.device:
                 raise UsageError(f"{name} is on {tensor.device}, but query on {self.query.device}")
+            require_memory(name, tensor)
         dtype = self.query.dtype
         if not (dtype == self.key.dtype == self.value.dtype and dtype.is_floating_point):
             raise UsageError(
@@ -199,27 +185,6 @@ class Call:
             raise UsageError(
                 f"attn_mask {list(self.mask.shape)} does not broadcast to the scores {list(scores)}"
             )
-
-
-def without_causal_bias(mask: Any, options: Options) -> tuple[Any, Options]:
-    """A `CausalBias` has no data, only a variant. Its module is slow to import, so we never do."""
-    if mask is None or type(mask) is Tensor:
-        return mask, options
-    module = sys.modules.get("torch.nn.attention.bias")
-    if module is None or not isinstance(mask, module.CausalBias):
-        return mask, options
-    align = "bottom_right" if mask.variant == module.CausalVariant.LOWER_RIGHT else "top_left"
-    if align != options.align and (options.is_causal or options.window is not None):
-        raise UsageError(f"attn_mask is a CausalBias at the {align}; pass align={align!r} too")
-    return None, replace(options, is_causal=True, align=align)
-
-
-def _is_window(window: object) -> bool:
-    if not (isinstance(window, tuple | list) and len(window) == 2):
-        return False
-    return all(
-        end is None or (isinstance(end, numbers.Integral) and int(end) >= 0) for end in window
-    )
 
 
 def _heads(tensor: Tensor) -> int:

@@ -1,20 +1,17 @@
 """Under `torch.compile` a call is one opaque operator, which picks its kernel when it runs."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tuner.runtime import modes
-from tuner.runtime.call import Call, Options, Result, without_causal_bias
+import tuner.runtime.operators  # noqa: F401 - it defines `torch.ops.attention_tuner`
+from tuner.runtime import back_ends, modes
+from tuner.runtime.call import Call, Result
 from tuner.runtime.fallback import by_pytorch
-
-# `torch.library.custom_op` would import dynamo at the first call, which takes a second.
-_LIBRARY = torch.library.Library("attention_tuner", "DEF")
-_LIBRARY.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, "
-    "bool enable_gqa, str align, SymInt? left, SymInt? right, float? softcap, bool return_lse, "
-    "str? kernel) -> (Tensor, Tensor)",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
+from tuner.runtime.options import Options, without_causal_bias
+from tuner.runtime.serving import serve
 
 
 def traced(
@@ -23,22 +20,78 @@ def traced(
     mask, options = without_causal_bias(mask, options)
     query, key, value, mask = modes.autocast(query, key, value, mask)
     call = Call.parse(query, key, value, mask, options)
-    if options.dropout_p or call.nested or modes.needs_gradient(call.tensors) or modes.mapping():
+    options = call.options
+    if options.dropout_p or call.nested or call.needs_gradient or modes.mapping():
         with torch.autocast(query.device.type, enabled=False):
             return by_pytorch(call)
-    output, lse = torch.ops.attention_tuner.attention(
-        *(query, key, value, mask, options.is_causal, options.scale, options.enable_gqa),
-        *(options.align, *(options.window or (None, None)), options.softcap),
-        *(options.return_lse, options.kernel),
+    (scale, scale_tensor), (softcap, softcap_tensor) = (
+        _split(options.scale),
+        _split(options.softcap),
     )
+    arguments = (
+        *(query, key, value, mask, options.is_causal, scale, options.enable_gqa, options.align),
+        *(*(options.window or (None, None)), softcap, options.return_lse, options.kernel),
+    )
+    block = _compiled_block()
+    if options.tensors or block is not None:
+        extensions = (scale_tensor, softcap_tensor, block)
+        output, lse = torch.ops.attention_tuner.extended_attention(*arguments, *extensions)
+    else:
+        output, lse = torch.ops.attention_tuner.attention(*arguments)
     return (output, lse) if options.return_lse else output
 
 
-def _run(
+def run(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
+) -> tuple[Tensor, Tensor]:
+    options, block = _unpack(*arguments)
+    with modes.without_autocast():
+        if block is None:
+            result = serve(query, key, value, mask, options)
+        else:
+            with back_ends.limited_to(block.split()):
+                result = serve(query, key, value, mask, options)
+    return _as_described(result, query)
+
+
+def describe(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
+) -> tuple[Tensor, Tensor]:
+    options = Options(*_unpack(*arguments)[0])
+    outer = Call(query, key, value, mask, options).outer_shape
+    q_len, width = query.shape[-2], value.shape[-1]
+    if _heads_inside(query, len(outer) + 2):
+        output = query.new_empty(outer[0], q_len, outer[1], width).transpose(1, 2)
+    else:
+        output = query.new_empty(*outer, q_len, width)
+    if not options.return_lse:
+        return output, query.new_empty(0, dtype=torch.float32)
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    return output, query.new_empty(*outer, q_len, dtype=dtype)
+
+
+def retrace(
+    operator: Callable[..., tuple[Tensor, Tensor]],
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    *arguments: Any,
+) -> tuple[Tensor, Tensor]:
+    """ONNX has no such operator and it has no gradient, so for those it becomes PyTorch's own."""
+    call = Call(query, key, value, mask, Options(*_unpack(*arguments)[0]))
+    if modes.exporting_onnx() or call.needs_gradient:
+        with modes.without_autocast():
+            return _as_described(by_pytorch(call), query)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(query, key, value, mask, *arguments)
+
+
+def _split(number: float | Tensor | None) -> tuple[float | None, Tensor | None]:
+    return (None, number) if isinstance(number, Tensor) else (number, None)
+
+
+def _unpack(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
@@ -48,38 +101,53 @@ def _run(
     softcap: float | None,
     return_lse: bool,
     kernel: str | None,
-) -> tuple[Tensor, Tensor]:
-    from tuner.runtime.dispatch import serve
+    scale_tensor: Tensor | None = None,
+    softcap_tensor: Tensor | None = None,
+    block: str | None = None,
+) -> tuple[tuple[Any, ...], str | None]:
+    """The values of an `Options`, and the block, from the arguments of either operator."""
+    options = (
+        *(0.0, is_causal, scale if scale_tensor is None else scale_tensor, enable_gqa, align),
+        *((left, right), softcap if softcap_tensor is None else softcap_tensor, return_lse, kernel),
+    )
+    return options, block
 
-    options = (0.0, is_causal, scale, enable_gqa, align, (left, right), softcap, return_lse, kernel)
-    with modes.without_autocast():
-        result = serve(query, key, value, mask, options)
-    output, lse = result if return_lse else (result, query.new_empty(0, dtype=torch.float32))
-    # The compiler has planned on the strides that `_describe` promised, whoever served.
+
+def _as_described(result: Result, query: Tensor) -> tuple[Tensor, Tensor]:
+    """The compiler has planned on the strides that `describe` promised, whoever served."""
+    if isinstance(result, Tensor):
+        result = result, query.new_empty(0, dtype=torch.float32)
+    output, lse = result
     if not _heads_inside(query, output.ndim):
         return output.contiguous(), lse.contiguous()
     return output.transpose(1, 2).contiguous().transpose(1, 2), lse.contiguous()
-
-
-def _describe(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: object
-) -> tuple[Tensor, Tensor]:
-    _, _, enable_gqa, *_, return_lse, _ = options
-    outer = Call(query, key, value, mask, Options(enable_gqa=bool(enable_gqa))).outer_shape
-    q_len, width = query.shape[-2], value.shape[-1]
-    if _heads_inside(query, len(outer) + 2):
-        output = query.new_empty(outer[0], q_len, outer[1], width).transpose(1, 2)
-    else:
-        output = query.new_empty(*outer, q_len, width)
-    if not return_lse:
-        return output, query.new_empty(0, dtype=torch.float32)
-    dtype = torch.promote_types(query.dtype, torch.float32)
-    return output, query.new_empty(*outer, q_len, dtype=dtype)
 
 
 def _heads_inside(query: Tensor, output_rank: int) -> bool:
     return query.ndim == output_rank == 4 and query.stride(1) < query.stride(2)
 
 
-_LIBRARY.impl("attention", _run, "CompositeExplicitAutograd")
-_LIBRARY.impl("attention", _describe, "Meta")
+def _compiled_block() -> str | None:
+    """The back ends of the `sdpa_kernel` block that the compiled code itself has opened, if any.
+
+    Such a block is gone from the finished graph, so the operator has to carry it. One that is open
+    around the compiled code must not be kept: the operator sees it for as long as it lasts.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return _open_block()
+    return None
+
+
+def _open_block() -> str | None:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.ctx_manager import SDPAKernelVariable
+
+    # Dynamo notes how to leave each block that it enters, and clears the note when it has left.
+    hooks = InstructionTranslator.current_tx().output.cleanup_hooks
+    blocks = [getattr(hook, "__self__", None) for hook in hooks]
+    is_open = any(isinstance(block, SDPAKernelVariable) and block.cleanup_fn for block in blocks)
+    return " ".join(back_ends.enabled()) if is_open else None
+
+
+# Dynamo runs it and does not trace it. `assume_constant_result` does this too, but imports dynamo.
+_open_block._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from tuner.core.errors import UsageError
 from tuner.runtime import modes
-from tuner.runtime.call import Call, Options, Result
+from tuner.runtime.call import Call, Result
+from tuner.runtime.options import Options
 
 MAX_GRID = 65535  # PyTorch's GPU kernels put batches and heads on grid axes that end here
 _CHUNK_SCORES = 2**24  # bounds the memory of one step, whatever the lengths
@@ -20,11 +22,14 @@ _PUBLIC = torch._C._nn.scaled_dot_product_attention
 intercepted = False  # whether PyTorch's public function leads back to us
 
 
-def original(query: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+def original(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, **keywords: Any
+) -> Tensor:
     """PyTorch's attention, also while `patch` stands in for it."""
-    if torch.compiler.is_compiling() or not (intercepted and modes.is_plain(query)):
-        return _PUBLIC(query, *arguments, **keywords)
-    return composite_kernel(query, *arguments, **keywords)
+    leads_back = not torch.compiler.is_compiling() and intercepted
+    if leads_back and modes.is_ordinary(query, key, value, mask):
+        return composite_kernel(query, key, value, mask, *options, **keywords)
+    return _PUBLIC(query, key, value, mask, *options, **keywords)
 
 
 def composite_kernel(*arguments: Any, **keywords: Any) -> Tensor:
@@ -35,7 +40,7 @@ def composite_kernel(*arguments: Any, **keywords: Any) -> Tensor:
 def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:
     """PyTorch's attention with this call's options, if it has words for them."""
     options = call.options
-    if options.softcap is not None or options.return_lse or not _pytorch_copes(call):
+    if not _pytorch_copes(call) or _needs_own_mask(call):
         return None
     first, last = _band(call) if not call.nested else _nested_band(options)
     causal = last is not None
@@ -50,14 +55,17 @@ def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:
 
 
 def by_pytorch(call: Call) -> Result:
-    if attend := one_call(call, bool(call.options.enable_gqa)):
+    if isinstance(scale := call.options.scale, Tensor) and _pytorch_copes(call):
+        # PyTorch's attention takes only a number.
+        call = replace(call, query=call.query * scale, options=replace(call.options, scale=1.0))
+    if attend := one_call(call, _is_grouped(call)):
         return attend(call.query, call.key, call.value, call.mask)
     if call.nested:
         raise UsageError("nested tensors take only the arguments that PyTorch's attention has")
     q_len, kv_len = call.query.shape[-2], call.key.shape[-2]
-    plain = call.options.softcap is None and not call.options.return_lse and _pytorch_copes(call)
+    plain = _pytorch_copes(call)
     step = _masked_rows if plain else _unfused_rows
-    if torch.compiler.is_compiling():  # a loop would tie the graph to one length
+    if modes.building_graph():  # a loop would tie the graph to one length
         output, lse = step(call, 0, q_len)
     else:
         held = call.mask.shape[:-2] if plain and call.mask is not None else ()
@@ -69,13 +77,38 @@ def by_pytorch(call: Call) -> Result:
     return (output, lse) if call.options.return_lse else output
 
 
+def _is_grouped(call: Call) -> bool:
+    if not call.options.enable_gqa:
+        return False
+    # The older ONNX exporter refuses the flag even where it changes nothing.
+    return not modes.exporting_onnx() or not _has_equal_heads(call)
+
+
+def _has_equal_heads(call: Call) -> bool:
+    return bool(call.query.shape[:-2] == call.key.shape[:-2] == call.value.shape[:-2])
+
+
+def _needs_own_mask(call: Call) -> bool:
+    """True where an exported graph would otherwise be wrong for some of its inputs."""
+    if call.nested or torch.compiler.is_dynamo_compiling():
+        return False
+    # ONNX's translation does not give 0 for a row that sees no key, and TorchScript's tracer does
+    # not notice that the diagonal depends on the lengths.
+    masked = call.mask is not None and modes.exporting_onnx()
+    return masked or (call.options.align == "bottom_right" and torch.jit.is_tracing())
+
+
 def _pytorch_copes(call: Call) -> bool:
-    """False for calls that PyTorch's attention sends to a fused kernel, which then fails."""
+    """False for calls that PyTorch's attention has no words for, or would fail on."""
     mask, query = call.mask, call.query
+    if call.options.softcap is not None or call.options.return_lse:
+        return False
     if call.nested:
         return True
-    if mask is not None and mask.ndim < 2:
+    if call.needs_float64 or (mask is not None and mask.ndim < 2):
         return False
+    if modes.exporting_onnx():  # no other form has a translation in both exporters
+        return query.ndim == 4 and _has_equal_heads(call)
     if not query.is_cuda:
         return True
     if query.ndim == 4 and max(query.shape[0], query.shape[1]) > MAX_GRID:
@@ -91,7 +124,7 @@ def _band(call: Call) -> tuple[int | None, int | None]:
     left, right = options.window or (None, None)
     right = 0 if options.is_causal else right
     diagonal = kv_len - q_len if options.align == "bottom_right" else 0
-    if options.align == "bottom_right" and q_len == 1:
+    if options.align == "bottom_right" and not torch.jit.is_tracing() and q_len == 1:
         right = None
     return None if left is None else diagonal - left, None if right is None else diagonal + right
 
@@ -105,9 +138,10 @@ def _bias_rows(call: Call, start: int, stop: int, dtype: torch.dtype) -> Tensor:
     """The mask and the band of some query rows, as one term to add to the scores."""
     device, mask = call.query.device, call.mask
     first, last = _band(call)
-    visible = torch.ones(stop - start, call.key.shape[-2], dtype=torch.bool, device=device)
-    visible = visible if first is None else visible.triu(first + start)
-    visible = visible if last is None else visible.tril(last + start)
+    rows = torch.arange(start, stop, device=device)[:, None]
+    keys = torch.arange(call.key.shape[-2], device=device)
+    visible = keys >= (torch.zeros_like(rows) if first is None else rows + first)
+    visible = visible if last is None else visible & (keys <= rows + last)
     if mask is not None and mask.ndim >= 2 and mask.shape[-2] != 1:
         mask = mask[..., start:stop, :]
     if mask is not None and mask.dtype != torch.bool:
@@ -124,15 +158,16 @@ def _masked_rows(call: Call, start: int, stop: int) -> tuple[Tensor, Any]:
     output = original(
         *(query, call.key, call.value, bias.masked_fill(blind, 0), options.dropout_p),
         scale=options.scale,
-        enable_gqa=bool(options.enable_gqa),
+        enable_gqa=_is_grouped(call),
     )
     return output.masked_fill(blind, 0), None
 
 
 def _unfused_rows(call: Call, start: int, stop: int) -> tuple[Tensor, Any]:
-    options, dtype = call.options, torch.promote_types(call.query.dtype, torch.float32)
+    options, lse_dtype = call.options, torch.promote_types(call.query.dtype, torch.float32)
+    dtype = torch.float64 if call.needs_float64 else lse_dtype
     query = call.query[..., start:stop, :].to(dtype)
-    scores = _product(query, call.key.to(dtype).mT, options.enable_gqa) * call.scale
+    scores = _product(query, call.key.to(dtype).transpose(-2, -1), options.enable_gqa) * call.scale
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)
     scores = scores + _bias_rows(call, start, stop, dtype)
@@ -144,13 +179,14 @@ def _unfused_rows(call: Call, start: int, stop: int) -> tuple[Tensor, Any]:
         weights = torch.nn.functional.dropout(weights, options.dropout_p)
     output = _product(weights, call.value.to(dtype), options.enable_gqa).to(call.query.dtype)
     lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
-    return output, lse.expand(output.shape[:-1])
+    return output, lse.to(lse_dtype).expand(output.shape[:-1])
 
 
 def _product(rows: Tensor, shared: Tensor, grouped: bool) -> Tensor:
     """`rows @ shared`, where a group of heads of `rows` may meet one head of `shared`."""
     if not grouped or rows.shape[-3] == shared.shape[-3]:
         return rows @ shared
-    group = rows.shape[-3] // shared.shape[-3]
-    stacked = rows.unflatten(-3, (shared.shape[-3], group)).flatten(-3, -2)
-    return (stacked @ shared).unflatten(-2, (group, rows.shape[-2])).flatten(-4, -3)
+    heads, kv_heads, length = rows.shape[-3], shared.shape[-3], rows.shape[-2]
+    stacked = rows.reshape(*rows.shape[:-3], kv_heads, heads // kv_heads * length, rows.shape[-1])
+    product = stacked @ shared
+    return product.reshape(*product.shape[:-3], heads, length, product.shape[-1])

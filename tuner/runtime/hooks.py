@@ -1,4 +1,4 @@
-"""Makes `import tuner` enough for `attn_implementation="tuner"`, without importing Transformers."""
+"""Makes `import tuner` enough for PyTorch and Transformers to know us, and imports neither."""
 
 import importlib.util
 import sys
@@ -8,7 +8,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
+def register_with_pytorch() -> None:
+    """A saved `torch.export` program names our operators."""
+    _after_import("torch", lambda: importlib.import_module("tuner.runtime.operators"))
+
+
 def register_with_transformers() -> None:
+    """Adds `attn_implementation="tuner"`."""
     _after_import("transformers.modeling_utils", _register)
 
 
@@ -16,7 +22,7 @@ def _register() -> None:
     try:
         importlib.import_module("tuner.runtime.huggingface")
     except (ImportError, AttributeError) as error:  # must not break the application's import
-        message = f'attention-tuner: attn_implementation="tuner" needs Transformers 5 ({error})'
+        message = f'attention-tuner: attn_implementation="tuner" needs Transformers 5.4 ({error})'
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

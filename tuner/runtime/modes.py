@@ -1,10 +1,14 @@
 """The states of PyTorch that decide whether a kernel may simply be launched."""
 
+import functools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from tuner.runtime.tensors import PLAIN_TYPES, require_memory
 
 any_autocast = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast  # a tenth of the cost of `torch.autocast`
@@ -12,13 +16,30 @@ without_autocast = torch._C._DisableAutocast  # a tenth of the cost of `torch.au
 _functorch_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
+_forward_level = functools.partial(getattr, forward_ad, "_current_level")
+
+TRANSFORMS = (_functorch_active, _dispatch_modes, _jit_tracing, _forward_level)
 
 
 def transforming() -> bool:
     """Whether vmap, forward-mode gradients or a tracer is at work: none of them sees a launch."""
-    return bool(
-        _functorch_active() or _dispatch_modes() or _jit_tracing() or forward_ad._current_level >= 0
-    )
+    return bool(_functorch_active() or _dispatch_modes() or _jit_tracing() or _forward_level() >= 0)
+
+
+def tracing() -> bool:
+    """Whether a tensor may stand for values that cannot be read now, or that will change."""
+    return torch.compiler.is_compiling() or transforming()
+
+
+def building_graph() -> bool:
+    """Whether the operators that run are kept, to be run again on other sizes."""
+    return torch.compiler.is_compiling() or _jit_tracing()
+
+
+def exporting_onnx() -> bool:
+    if torch.compiler.is_dynamo_compiling() or not tracing():
+        return False
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def mapping() -> bool:
@@ -26,9 +47,10 @@ def mapping() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_plain(tensor: Tensor) -> bool:
-    plain_type = type(tensor) in (Tensor, torch.nn.Parameter)
-    return plain_type and tensor.layout == torch.strided and not tensor.is_neg()
+def is_ordinary(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether no subclass, tracer or transform has to see a call on these tensors."""
+    rows = type(query) in PLAIN_TYPES and type(key) in PLAIN_TYPES and type(value) in PLAIN_TYPES
+    return rows and (mask is None or type(mask) in PLAIN_TYPES) and not tracing()
 
 
 def needs_gradient(tensors: list[Tensor]) -> bool:
@@ -51,7 +73,11 @@ def autocast(*arguments: Any) -> list[Any]:
         device = tensor.device.type
         if tensor.dtype == torch.float64 or device == "meta":
             return tensor
-        enabled = torch.is_autocast_enabled(device)
-        return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
+        if not torch.is_autocast_enabled(device):
+            return tensor
+        if (dtype := torch.get_autocast_dtype(device)) == tensor.dtype:
+            return tensor
+        require_memory("a tensor", tensor)
+        return tensor.to(dtype)
 
     return [cast(argument) for argument in arguments]

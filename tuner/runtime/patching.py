@@ -1,10 +1,13 @@
 """Stands in for PyTorch's attention operator.
 
 Replacing the Python function would miss from-imports and `nn.MultiheadAttention`, so this registers
-kernels with the dispatcher, where they take the place of PyTorch's composite one.
+kernels with the dispatcher, where they take the place of PyTorch's composite one. The fast
+path of `nn.MultiheadAttention` has an operator of its own, which gets a kernel too.
 """
 
 import contextlib
+import functools
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -14,16 +17,33 @@ import torch
 from torch import Tensor
 
 from tuner.core.errors import UsageError
-from tuner.runtime import catalog, fallback, modes, tally
-from tuner.runtime.call import Call, Options
-from tuner.runtime.dispatch import serve
+from tuner.runtime import back_ends, catalog, fallback, modes, tally
+from tuner.runtime.call import Call
+from tuner.runtime.errors import ImpossibleCall
+from tuner.runtime.multihead import MultiheadCall
+from tuner.runtime.options import Options
+from tuner.runtime.serving import serve
 
 # Inference mode skips the autograd keys, and all other calls must be caught before autograd.
 _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
+# Every call passes this key just before the device's kernel, which so stays registered.
+_BEFORE_DEVICE = torch._C.DispatchKey.BackendSelect
+_DEVICE_KEYS = torch._C._dispatch_keyset_full_after(_BEFORE_DEVICE)
+_MULTIHEAD = torch.ops.aten._native_multi_head_attention.default
+_DEFAULT_OPTIONS = Options().values()
+
+
+class _Thread(threading.local):
+    in_multihead = False  # PyTorch's GPU kernel for it may call the attention operator in turn
+
 
 _lock = threading.Lock()
 _users: Counter[str] = Counter()
 _installed = contextlib.ExitStack()
+_thread = _Thread()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @contextlib.contextmanager
@@ -51,15 +71,13 @@ def intercepting(user: str) -> Iterator[None]:
 
 
 def _install() -> None:
-    mha = torch.backends.mha  # its fast path never calls the operator
-    _installed.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-    mha.set_fastpath_enabled(False)
     _installed.callback(setattr, fallback, "intercepted", False)
     fallback.intercepted = True
     library = torch.library.Library("aten", "IMPL")
     _installed.callback(library._destroy)
     for key in _DISPATCH_KEYS:
         library.impl("scaled_dot_product_attention", _stand_in, key)
+    library.impl(_MULTIHEAD, _multihead_stand_in, _BEFORE_DEVICE.name, with_keyset=True)
 
 
 def _stand_in(
@@ -74,14 +92,36 @@ def _stand_in(
     enable_gqa: bool = False,
 ) -> Any:
     options = (dropout_p, is_causal, scale, enable_gqa, "top_left", None, None, False, None)
-    # A call that we take for malformed is PyTorch's to judge, with the error that callers expect.
-    if modes.is_plain(query) and not torch.compiler.is_compiling():
-        with contextlib.suppress(UsageError):
-            if _users["patch"]:
+    if modes.is_ordinary(query, key, value, attn_mask) and not _thread.in_multihead:
+        tensors = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
+        try:
+            # Training stays exactly as it was, down to the random numbers that dropout draws.
+            if _users["patch"] and not (dropout_p or modes.needs_gradient(tensors)):
                 return serve(query, key, value, attn_mask, options)
-            call = Call.parse(query, key, value, attn_mask, Options(*options))
-            if not call.obstacle():
-                tally.count(call.inputs().problem)
+            _count(Call.parse(query, key, value, attn_mask, Options(*options)))
+        except ImpossibleCall:
+            raise
+        except UsageError:
+            pass  # it is PyTorch's to judge, with the error that callers expect
     return fallback.composite_kernel(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
+
+
+def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
+    call = MultiheadCall(*arguments)
+    if modes.is_ordinary(call.query, call.key, call.value, call.mask) and call.is_attention:
+        if _users["patch"] and not back_ends.only_math():
+            return call.output(functools.partial(serve, options=_DEFAULT_OPTIONS)), None
+        if tally.active:
+            _count(Call(*call.placeholders(), Options()))
+    _thread.in_multihead = True
+    try:
+        return _MULTIHEAD.redispatch(keys & _DEVICE_KEYS, *arguments)
+    finally:
+        _thread.in_multihead = False
+
+
+def _count(call: Call) -> None:
+    if tally.active and not call.obstacle():
+        tally.count(call.inputs().problem)

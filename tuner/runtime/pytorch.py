@@ -1,6 +1,7 @@
 """Which of PyTorch's fused kernels can serve a call, if any."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.attention import SDPBackend
 from tuner.core.inputs import Inputs
 from tuner.jit.baselines import FUSED, baseline
 from tuner.jit.kernel import ALIGNMENT_BYTES, Attend
-from tuner.runtime import fallback, modes
+from tuner.runtime import back_ends, fallback, modes
 from tuner.runtime.call import Call
 from tuner.store.tiers import Match
 
@@ -26,9 +27,10 @@ def usual(call: Call, inputs: Inputs) -> Attend | None:
     grouped = problem.heads != problem.kv_heads
     attend = fallback.one_call(call, grouped)
     if attend is None:
-        return baseline("flash", inputs) if _flash_knows_band(inputs) else None
+        by_flash = _flash_knows_band(inputs) and back_ends.may_choose("flash")
+        return baseline("flash", inputs) if by_flash else None
     causal = problem.band[1] < problem.kv_len - 1
-    chosen = torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+    chosen = _choice(inputs, causal, grouped)
     if chosen == SDPBackend.CUDNN_ATTENTION.value and problem.mask == "bool":
         return _with_bias(attend)
     return None if chosen == SDPBackend.MATH.value else attend
@@ -37,7 +39,7 @@ def usual(call: Call, inputs: Inputs) -> Attend | None:
 def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
     """The back end that won a lookup entry."""
     name, problem = match.entry.config.get("backend"), inputs.problem
-    if name not in FUSED or not _within_reach(call, inputs):
+    if name not in FUSED or not (back_ends.may_choose(name) and _within_reach(call, inputs)):
         return None
     # cuDNN builds a plan for each new length, which a growing cache would pay for at every token.
     growing = match.source != "exact" and problem.q_len < problem.kv_len
@@ -54,6 +56,18 @@ def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
     if modes.capturing(inputs.query.device):  # a mask made now is filled only by this graph
         return _with_band.get(key)
     return _with_band.setdefault(key, attend)
+
+
+def _choice(inputs: Inputs, causal: bool, grouped: bool) -> int:
+    """The back end that PyTorch would choose; math, which is no fused kernel, if it has none."""
+    if back_ends.is_enabled("math"):
+        return torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+    # With nothing to fall back on, PyTorch warns of each back end that it cannot use, and raises.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+    except RuntimeError:
+        return SDPBackend.MATH.value
 
 
 def _with_bias(attend: Attend) -> Attend:

@@ -9,6 +9,7 @@ from torch import Tensor
 from tuner.core.inputs import Inputs
 from tuner.jit.kernel import ALIGNMENT_BYTES, Attend, Kernel, conform
 from tuner.runtime.call import Call, Result
+from tuner.runtime.errors import ImpossibleCall
 from tuner.runtime.fallback import by_pytorch
 
 Route = Callable[[Tensor, Tensor, Tensor, Any], Result]  # query, key, value and mask
@@ -17,11 +18,11 @@ Route = Callable[[Tensor, Tensor, Tensor, Any], Result]  # query, key, value and
 def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None) -> Route:
     options = call.options
     if inputs and server is None and call.query.is_cuda and any(map(_is_misaligned, call.tensors)):
-        return lambda q, k, v, mask: by_pytorch(
+        return lambda q, k, v, mask: _by_pytorch(
             Call(_aligned(q), _aligned(k), _aligned(v), _aligned(mask), options)
         )
     if inputs is None or server is None:
-        return lambda query, key, value, mask: by_pytorch(Call(query, key, value, mask, options))
+        return lambda query, key, value, mask: _by_pytorch(Call(query, key, value, mask, options))
     route = (
         _kernel_route(server, inputs, options.return_lse) if isinstance(server, Kernel) else server
     )
@@ -32,6 +33,16 @@ def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None)
         return route
     mask_shape = inputs.mask.shape
     return lambda query, key, value, mask: route(query, key, value, mask.view(mask_shape))
+
+
+def _by_pytorch(call: Call) -> Result:
+    try:
+        return by_pytorch(call)
+    except RuntimeError as error:
+        # Other classes, such as running out of memory, tell the application something else.
+        if type(error) not in (RuntimeError, NotImplementedError):
+            raise
+        raise ImpossibleCall(f"this call is left to PyTorch, which refuses it: {error}") from error
 
 
 def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:

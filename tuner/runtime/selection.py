@@ -11,10 +11,11 @@ from tuner.core.device import Device
 from tuner.core.errors import unknown
 from tuner.core.inputs import Inputs
 from tuner.core.problem import Problem, Variant
+from tuner.core.text import printable
 from tuner.families.family import Family, likeliest_first
 from tuner.families.user import UserKernel
 from tuner.jit.kernel import Attend, Kernel
-from tuner.runtime import catalog, loading, modes, pytorch
+from tuner.runtime import back_ends, catalog, loading, modes, pytorch
 from tuner.runtime.call import Call
 from tuner.runtime.loading import Recipe
 from tuner.store.lookup import Choice
@@ -23,6 +24,10 @@ from tuner.store.tiers import Match
 _NEEDS_GRADIENT = (
     "the call needs gradients, and the kernels have no backward pass; "
     "for inference, run under torch.no_grad()"
+)
+_ONLY_MATH = (
+    "only PyTorch's math back end is enabled, as in sdpa_kernel(SDPBackend.MATH), so that serves; "
+    'pass kernel="own" for one of ours'
 )
 _NOT_LOADED = (
     "a kernel cannot be loaded during a graph capture, so PyTorch serves its calls in this graph; "
@@ -40,20 +45,24 @@ class Explanation:
     reason: str
 
 
+Account = tuple[str, str]  # an explanation's source and reason
+
+
 @dataclass(frozen=True)
 class Selection:
-    source: str
-    reason: Callable[[], str]  # worded on demand: a generation selects at every token
+    account: Callable[[], Account]  # worked out on demand: a generation selects at every token
     # An `Attend` is one of PyTorch's fused kernels. None: PyTorch takes the call as it came.
     server: Kernel | Attend | None = None
-    back_end: str | None = None  # the name of that fused kernel, where an entry chose it
+    back_end: str | None = None  # PyTorch's, where an entry or the application chose it
     lasting: bool = True  # whether equal calls may reuse it
 
     def explanation(self) -> Explanation:
+        source, reason = self.account()
+        reason = printable(reason)  # it quotes lookup files and their paths
         if isinstance(kernel := self.server, Kernel):
-            return Explanation(kernel.family.name, dict(kernel.config), self.source, self.reason())
+            return Explanation(kernel.family.name, dict(kernel.config), source, reason)
         config: dict[str, object] = {"backend": self.back_end} if self.back_end else {}
-        return Explanation("torch", config, self.source, self.reason())
+        return Explanation("torch", config, source, reason)
 
 
 class _NotLoaded(Exception):
@@ -66,15 +75,17 @@ def select(call: Call, inputs: Inputs | None) -> Selection:
     if wanted is not None and wanted not in (names := ("own", "torch", *catalog.family_names())):
         raise unknown("kernel", str(wanted), names)
     if inputs is None:
-        return Selection("unsupported", lambda: call.obstacle() or "", lasting=False)
-    if modes.needs_gradient(call.tensors):
-        return Selection("unsupported", lambda: _NEEDS_GRADIENT)
+        return Selection(lambda: ("unsupported", call.obstacle() or ""), lasting=False)
+    if wanted in (None, "torch") and back_ends.only_math():
+        return Selection(lambda: ("unsupported", _ONLY_MATH), back_end="math")
+    if call.needs_gradient:
+        return Selection(lambda: ("unsupported", _NEEDS_GRADIENT))
     try:
         selector = _Selector(call, inputs)
         return selector.measured() or selector.untuned() or selector.default()
     except _NotLoaded:
         catalog.warn_once(_NOT_LOADED)
-        return Selection("unsupported", lambda: _NOT_LOADED, lasting=False)
+        return Selection(lambda: ("unsupported", _NOT_LOADED), lasting=False)
 
 
 class _Selector:
@@ -90,23 +101,23 @@ class _Selector:
 
     def measured(self) -> Selection | None:
         for match in catalog.tiers(self._device).matches(self._problem):
-            reason = functools.partial(_provenance, match)
+            account = functools.partial(_provenance, match)
             for choice in filter(self._is_wanted, match.entry.choices):
                 if choice.kernel != "torch":
                     if kernel := self._tuned_kernel(match, choice):
-                        return Selection(match.source, reason, kernel)
+                        return Selection(account, kernel)
                 elif attend := pytorch.tuned(self._call, self._inputs, match):
-                    return Selection(match.source, reason, attend, choice.config.get("backend"))
+                    return Selection(account, attend, choice.config.get("backend"))
         return None
 
     def untuned(self) -> Selection | None:
         if self._wanted == "torch":
-            reason = functools.partial(
-                self._advice, "PyTorch was asked for, and none of its kernels"
+            subject = "PyTorch was asked for, and none of its kernels"
+            return Selection(
+                lambda: self._untuned(subject), pytorch.usual(self._call, self._inputs)
             )
-            return Selection("untuned", reason, pytorch.usual(self._call, self._inputs))
         if self._wanted is None and (attend := pytorch.usual(self._call, self._inputs)):
-            return Selection("untuned", functools.partial(self._advice, "nothing"), attend)
+            return Selection(lambda: self._untuned("nothing"), attend)
         return None
 
     def default(self) -> Selection:
@@ -117,19 +128,31 @@ class _Selector:
         for family in families:
             kernel = family.refusal(self._problem, self._device) or self._default_kernel(family)
             if isinstance(kernel, Kernel):
-                return Selection("default", lambda: self._advice(f"{why}, and nothing"), kernel)
+                return Selection(functools.partial(self._default, why, family), kernel)
             objections.append(f"{family.name}: {kernel}")
-        return Selection("unsupported", lambda: f"no kernel serves it ({'; '.join(objections)})")
+        return Selection(lambda: _unserved(objections))
 
     def _is_wanted(self, choice: Choice) -> bool:
         return self._wanted in (None, choice.kernel, None if choice.kernel == "torch" else "own")
 
-    def _advice(self, subject: str) -> str:
+    def _untuned(self, subject: str) -> Account:
+        """PyTorch serves. Tuning is advised only if some family could take part in it."""
+        objections = []
+        for family in map(catalog.family, catalog.family_names()):
+            objection = family.refusal(self._problem, self._device)
+            if not objection and self._starting_recipe(family):
+                return "untuned", self._advice(subject, family)
+            objections.append(f"{family.name}: {objection or 'no config fits'}")
+        return _unserved(objections)
+
+    def _default(self, why: str, family: Family) -> Account:
+        return "default", self._advice(f"{why}, and nothing", family)
+
+    def _advice(self, subject: str, family: Family) -> str:
         flags = f"--device {self._backend.torch_device} --shape {self._problem.as_shape()}"
-        if self._wanted in catalog.family_names() and isinstance(
-            family := catalog.family(self._wanted), UserKernel
-        ):
-            flags += f" --space {shlex.quote(str(family.space.path))} --kernel {family.name}"
+        if isinstance(family, UserKernel):
+            flags += f" --space {shlex.quote(str(family.space.path))}"
+            flags += f" --kernel {shlex.quote(family.name)}"
         command = f"python -m tuner --quick {flags}"
         if self._passed_over:
             return f"{self._passed_over[0]}; to tune this call anew, run `{command}`"
@@ -156,20 +179,24 @@ class _Selector:
             f"passing over the {choice.kernel} entry for {match.entry.problem} "
             f"in {match.file.path}: {kernel}"
         )
-        catalog.warn_once(self._passed_over[-1])
+        catalog.warn_once(printable(self._passed_over[-1]))
         return None
 
-    def _default_kernel(self, family: Family) -> Kernel | str:
+    def _starting_recipe(self, family: Family) -> Recipe | None:
         problem = self._problem
         if problem.q_len < problem.kv_len:  # a growing cache asks anew only when it has doubled
             problem = replace(problem, kv_len=1 << (problem.kv_len - 1).bit_length())
         recipe = _default_recipe(family, problem, self._variant, self._device)
         if recipe is None or self._declined(recipe):
             recipe = _default_recipe(family, self._problem, self._variant, self._device)
-        if recipe is None:
+        return recipe
+
+    def _default_kernel(self, family: Family) -> Kernel | str:
+        if (recipe := self._starting_recipe(family)) is None:
             return "no config fits"
         if isinstance(kernel := self._load(recipe), str):
-            catalog.warn_once(f"passing over the default config of {family.name}: {kernel}")
+            warning = f"passing over the default config of {family.name}: {kernel}"
+            catalog.warn_once(printable(warning))
         return kernel
 
     def _declined(self, recipe: Recipe) -> str | None:
@@ -207,7 +234,10 @@ def _default_recipe(
     return Recipe(family, variant, starts[0]) if starts else None
 
 
-def _provenance(match: Match) -> str:
-    return (
-        f"tuned for {match.entry.problem} on {match.file.lookup.device.name}, in {match.file.path}"
-    )
+def _provenance(match: Match) -> Account:
+    device = match.file.lookup.device.name
+    return match.source, f"tuned for {match.entry.problem} on {device}, in {match.file.path}"
+
+
+def _unserved(objections: list[str]) -> Account:
+    return "unsupported", f"no kernel serves it ({'; '.join(objections)})"

@@ -1,6 +1,7 @@
 """Counts the calls of each problem, for every `record` in progress."""
 
 import contextlib
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from tuner.runtime import catalog
 
 active: dict[int, Counter[Problem]] = {}
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def count(problem: Problem) -> None:

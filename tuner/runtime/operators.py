@@ -1,0 +1,46 @@
+"""Defines the operators that stand for `attention` in compiled and exported programs.
+
+A saved program loads only if they exist, so this module is imported as soon as PyTorch is. That may
+be in the middle of importing any other module of ours, so it imports none until an operator runs.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+# Saved programs hold these arguments by name, so they never change.
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, "
+    "bool enable_gqa, str align, SymInt? left, SymInt? right, float? softcap, bool return_lse, "
+    "str? kernel"
+)
+_OPERATORS = {
+    "attention": _ARGUMENTS,
+    # For numbers that are known only at run time, and for a compiled block of `sdpa_kernel`.
+    "extended_attention": f"{_ARGUMENTS}, Tensor? scale_tensor, Tensor? softcap_tensor, str? block",
+}
+
+# `torch.library.custom_op` would import dynamo at the first call, which takes a second.
+_LIBRARY = torch.library.Library("attention_tuner", "DEF")
+
+
+@functools.cache
+def _compiled() -> Any:
+    return importlib.import_module("tuner.runtime.compiled")
+
+
+def _define(name: str, arguments: str) -> None:
+    tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+    _LIBRARY.define(f"{name}({arguments}) -> (Tensor, Tensor)", tags=tags)
+    _LIBRARY.impl(name, lambda *values: _compiled().run(*values), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, lambda *values: _compiled().describe(*values), "Meta")
+    # Only tracers call a kernel that is registered in this way, so it costs a served call nothing.
+    operator = getattr(torch.ops.attention_tuner, name).default
+    register = operator.py_impl(torch._C.DispatchKey.Autograd)
+    register(lambda *values: _compiled().retrace(operator, *values))
+
+
+for _name, _arguments in _OPERATORS.items():
+    _define(_name, _arguments)
