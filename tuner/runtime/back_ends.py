@@ -1,7 +1,7 @@
 """What `sdpa_kernel` and `torch.backends.cuda.enable_*_sdp` allow PyTorch to run."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -31,9 +31,7 @@ SETTINGS = (
 
 def enabled() -> list[str]:
     """Their names, in the order of priority."""
-    order = torch._C._get_sdp_priority_order()
-    names = [name for name, is_enabled in _IS_ENABLED.items() if is_enabled()]
-    return sorted(names, key=lambda name: order.index(_BACK_ENDS[name].value))
+    return _by_priority([name for name, is_enabled in _IS_ENABLED.items() if is_enabled()])
 
 
 def is_enabled(name: str) -> bool:
@@ -52,5 +50,18 @@ def may_choose(name: str) -> bool:
     return name in (names[:1] if reordered else names)
 
 
-def limited_to(names: Iterable[str]) -> AbstractContextManager[object]:
-    return sdpa_kernel([_BACK_ENDS[name] for name in names], set_priority=True)
+@contextlib.contextmanager
+def limited_to(names: list[str]) -> Iterator[None]:
+    """Enables only these, in this order of priority."""
+    order, reorders = torch._C._get_sdp_priority_order(), names != _by_priority(names)
+    try:
+        with sdpa_kernel([_BACK_ENDS[name] for name in names], set_priority=reorders):
+            yield
+    finally:
+        if reorders:  # `sdpa_kernel` restores the order only among those that were enabled
+            torch._C._set_sdp_priority_order(order)
+
+
+def _by_priority(names: list[str]) -> list[str]:
+    order = torch._C._get_sdp_priority_order()
+    return sorted(names, key=lambda name: order.index(_BACK_ENDS[name].value))

@@ -66,6 +66,8 @@ class Call:
     def needs_float64(self) -> bool:
         """Whether the scale or the cap is too large or too small to be applied in fp32."""
         for number in (self.options.scale, self.options.softcap):
+            if isinstance(number, Tensor) and not (modes.tracing() or number.is_meta):
+                number = number.item()
             sized = isinstance(number, float) and 0 < abs(number) < math.inf
             if sized and not 1 / _MAX_FACTOR <= abs(number) <= _MAX_FACTOR:  # type: ignore[arg-type]
                 return True
@@ -180,6 +182,8 @@ class Call:
             if heads != _heads(query) and (heads == 0 or _heads(query) % heads):
                 raise UsageError(f"{heads} KV heads do not divide {_heads(query)} query heads")
         self._outer_shape(key, value)
+        if self.mask is not None and self.mask.is_nested:
+            raise UsageError("attn_mask is a nested tensor; pad it to a dense one")
         scores = (*self._outer_shape(key), query.shape[-2], key.shape[-2])
         if self.mask is not None and _broadcast([scores, tuple(self.mask.shape)]) != scores:
             raise UsageError(

@@ -16,7 +16,7 @@ from tuner.runtime.options import Options
 MAX_GRID = 65535  # PyTorch's GPU kernels put batches and heads on grid axes that end here
 _CHUNK_SCORES = 2**24  # bounds the memory of one step, whatever the lengths
 _MIN_CHUNK_ROWS = 16
-_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _PUBLIC = torch._C._nn.scaled_dot_product_attention
 
 intercepted = False  # whether PyTorch's public function leads back to us
@@ -34,7 +34,7 @@ def original(
 
 def composite_kernel(*arguments: Any, **keywords: Any) -> Tensor:
     """The kernel that PyTorch itself registers for the operator, which picks a back end."""
-    return _OPERATOR._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
+    return OPERATOR._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
 
 
 def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:

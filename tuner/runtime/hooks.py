@@ -10,27 +10,27 @@ from types import ModuleType
 
 def register_with_pytorch() -> None:
     """A saved `torch.export` program names our operators."""
-    _after_import("torch", lambda: importlib.import_module("tuner.runtime.operators"))
+    _import_after("torch", "tuner.runtime.operators", "its operators need PyTorch 2.10")
 
 
 def register_with_transformers() -> None:
     """Adds `attn_implementation="tuner"`."""
-    _after_import("transformers.modeling_utils", _register)
+    need = 'attn_implementation="tuner" needs Transformers 5.4'
+    _import_after("transformers.modeling_utils", "tuner.runtime.huggingface", need)
 
 
-def _register() -> None:
-    try:
-        importlib.import_module("tuner.runtime.huggingface")
-    except (ImportError, AttributeError) as error:  # must not break the application's import
-        message = f'attention-tuner: attn_implementation="tuner" needs Transformers 5.4 ({error})'
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _import_after(theirs: str, ours: str, need: str) -> None:
+    def import_ours() -> None:
+        try:
+            importlib.import_module(ours)
+        except (ImportError, AttributeError, RuntimeError) as error:
+            # The application's own import must not fail.
+            warnings.warn(f"attention-tuner: {need} ({error})", RuntimeWarning, stacklevel=2)
 
-
-def _after_import(name: str, callback: Callable[[], object]) -> None:
-    if name in sys.modules:
-        callback()
+    if theirs in sys.modules:
+        import_ours()
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        sys.meta_path.insert(0, _Watcher(theirs, import_ours))
 
 
 class _Watcher:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +41,9 @@ _lock = threading.Lock()
 _users: Counter[str] = Counter()
 _installed = contextlib.ExitStack()
 _thread = _Thread()
+# Another thread may have looked a kernel up and be waiting for the GIL when the block ends. PyTorch
+# would free that kernel under it, so the latest ones are kept.
+_recent_kernels: deque[object] = deque(maxlen=4096)
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
@@ -76,8 +79,10 @@ def _install() -> None:
     library = torch.library.Library("aten", "IMPL")
     _installed.callback(library._destroy)
     for key in _DISPATCH_KEYS:
-        library.impl("scaled_dot_product_attention", _stand_in, key)
+        library.impl(fallback.OPERATOR, _stand_in, key)
+        _recent_kernels.append(torch.library.get_kernel(fallback.OPERATOR, key))
     library.impl(_MULTIHEAD, _multihead_stand_in, _BEFORE_DEVICE.name, with_keyset=True)
+    _recent_kernels.append(torch.library.get_kernel(_MULTIHEAD, _BEFORE_DEVICE))
 
 
 def _stand_in(
@@ -97,7 +102,7 @@ def _stand_in(
         try:
             # Training stays exactly as it was, down to the random numbers that dropout draws.
             if _users["patch"] and not (dropout_p or modes.needs_gradient(tensors)):
-                return serve(query, key, value, attn_mask, options)
+                return serve(query, key, value, attn_mask, options, pytorch_layout=True)
             _count(Call.parse(query, key, value, attn_mask, Options(*options)))
         except ImpossibleCall:
             raise

@@ -30,7 +30,7 @@ def usual(call: Call, inputs: Inputs) -> Attend | None:
         by_flash = _flash_knows_band(inputs) and back_ends.may_choose("flash")
         return baseline("flash", inputs) if by_flash else None
     causal = problem.band[1] < problem.kv_len - 1
-    chosen = _choice(inputs, causal, grouped)
+    chosen = _choice(inputs.tensors, causal, grouped)
     if chosen == SDPBackend.CUDNN_ATTENTION.value and problem.mask == "bool":
         return _with_bias(attend)
     return None if chosen == SDPBackend.MATH.value else attend
@@ -58,14 +58,33 @@ def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
     return _with_band.setdefault(key, attend)
 
 
-def _choice(inputs: Inputs, causal: bool, grouped: bool) -> int:
+def output_strides(call: Call) -> tuple[int, ...]:
+    """Those of PyTorch's own result. A model may `view` it in ways that suit no other layout."""
+    query, mask, options = call.query, call.mask, call.options
+    shape = (*call.outer_shape, query.shape[-2], call.value.shape[-1])
+    inner_first = list(range(len(shape)))[::-1]
+    if query.ndim == len(shape) == 4 and (mask is None or mask.ndim >= 2):
+        chosen = _choice((query, call.key, call.value, mask), options.is_causal, options.enable_gqa)
+        if chosen == SDPBackend.EFFICIENT_ATTENTION.value:
+            inner_first = [3, 1, 2, 0]
+        elif chosen != SDPBackend.MATH.value:
+            inner_first.sort(key=torch.empty_like(query).stride().__getitem__)
+    strides, step = [0] * len(shape), 1
+    for dim in inner_first:
+        strides[dim], step = step, step * shape[dim]
+    return tuple(strides)
+
+
+def _choice(
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None], causal: bool, grouped: bool
+) -> int:
     """The back end that PyTorch would choose; math, which is no fused kernel, if it has none."""
     if back_ends.is_enabled("math"):
-        return torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+        return torch._fused_sdp_choice(*tensors, 0.0, causal, enable_gqa=grouped)
     # With nothing to fall back on, PyTorch warns of each back end that it cannot use, and raises.
     try:
         with warnings.catch_warnings(action="ignore"):
-            return torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+            return torch._fused_sdp_choice(*tensors, 0.0, causal, enable_gqa=grouped)
     except RuntimeError:
         return SDPBackend.MATH.value
 

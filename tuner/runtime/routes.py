@@ -1,5 +1,6 @@
 """A route serves every call of one signature. It holds none of the first call's tensors."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,20 +9,22 @@ from torch import Tensor
 
 from tuner.core.inputs import Inputs
 from tuner.jit.kernel import ALIGNMENT_BYTES, Attend, Kernel, conform
+from tuner.runtime import modes
 from tuner.runtime.call import Call, Result
 from tuner.runtime.errors import ImpossibleCall
 from tuner.runtime.fallback import by_pytorch
+from tuner.runtime.tensors import is_plain
 
 Route = Callable[[Tensor, Tensor, Tensor, Any], Result]  # query, key, value and mask
 
 
 def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None) -> Route:
     options = call.options
-    if inputs and server is None and call.query.is_cuda and any(map(_is_misaligned, call.tensors)):
-        return lambda q, k, v, mask: _by_pytorch(
-            Call(_aligned(q), _aligned(k), _aligned(v), _aligned(mask), options)
-        )
     if inputs is None or server is None:
+        if any(map(_misleads_pytorch, call.tensors)):
+            return lambda q, k, v, mask: _by_pytorch(
+                Call(_sound(q), _sound(k), _sound(v), _sound(mask), options)
+            )
         return lambda query, key, value, mask: _by_pytorch(Call(query, key, value, mask, options))
     route = (
         _kernel_route(server, inputs, options.return_lse) if isinstance(server, Kernel) else server
@@ -33,6 +36,21 @@ def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None)
         return route
     mask_shape = inputs.mask.shape
     return lambda query, key, value, mask: route(query, key, value, mask.view(mask_shape))
+
+
+def with_strides(route: Route, like: Call, strides: tuple[int, ...]) -> Route:
+    """Wraps a route that returns only the output, and copies that if it is laid out otherwise."""
+    rows = (*like.outer_shape, like.query.shape[-2])
+    significant = operator.itemgetter(*(dim for dim, size in enumerate(rows) if size > 1), -1)
+    wanted = significant(strides)
+
+    def strided(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Result:
+        output: Any = route(query, key, value, mask)
+        if significant(output.stride()) == wanted:
+            return output
+        return output.new_empty_strided(output.shape, strides).copy_(output)
+
+    return strided
 
 
 def _by_pytorch(call: Call) -> Result:
@@ -79,10 +97,15 @@ def _folding(route: Route, like: Call) -> Route:
     return folding
 
 
-def _is_misaligned(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % ALIGNMENT_BYTES != 0
+def _misleads_pytorch(tensor: Tensor) -> bool:
+    """Its fused kernels return garbage for lazy zeros, and fault on a misaligned GPU address."""
+    if tensor._is_zerotensor():
+        return True
+    on_gpu = tensor.is_cuda and is_plain(tensor) and not modes.transforming()
+    return on_gpu and tensor.data_ptr() % ALIGNMENT_BYTES != 0
 
 
-def _aligned(tensor: Any) -> Any:
-    """PyTorch's GPU kernels fault on a misaligned address, and that ends the CUDA context."""
-    return tensor.clone() if tensor is not None and _is_misaligned(tensor) else tensor
+def _sound(tensor: Any) -> Any:
+    if tensor is None or not _misleads_pytorch(tensor):
+        return tensor
+    return torch.empty_like(tensor).copy_(tensor)
