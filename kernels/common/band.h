@@ -13,6 +13,11 @@ struct KeyRange {
   DEVICE KeyRange within(KeyRange other) const {
     return {greater(begin, other.begin), lesser(end, other.end)};
   }
+  // The shortest range that covers both.
+  DEVICE KeyRange joined(KeyRange other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {lesser(begin, other.begin), greater(end, other.end)};
+  }
 };
 
 // The keys that at least one query from `first_row` to `last_row` sees. Both are below q_len.

@@ -35,12 +35,18 @@ DEVICE bool mask_is_aligned(const AttentionArgs& args, int bytes) {
   return strides.key == 1 && (steps | reinterpret_cast<unsigned long long>(args.mask)) % bytes == 0;
 }
 
-// Narrows `keys` to those from the first to the last that a row of the mask leaves visible. With
-// mask_strides.row == 0, a padding mask, that holds for the whole head. A finite bias hides
-// nothing, however low it is. A whole warp calls this, and every lane gets the answer.
+// A padding mask is the same for every query of a head. The keys that it hides at either end may
+// hold anything, so a kernel must keep them out of its products: a weight of 0 does not hide a NaN.
+DEVICE bool is_padding_mask(const AttentionArgs& args) {
+  return MASK != MASK_NONE && args.mask_strides.row == 0;
+}
+
+// Narrows `keys` to those from the first to the last that a row of the mask leaves visible. A
+// finite bias hides nothing, however low it is. A whole warp calls this, and every lane gets the
+// answer. A lane has kReads reads in flight at each end.
+template <int kReads = 8>
 DEVICE KeyRange trim_padding(const AttentionArgs& args, const MaskElement* row, KeyRange keys) {
   if (keys.empty()) return keys;
-  constexpr int kReads = 8;  // a lane, in flight together
   constexpr int kStride = kReads * kWarpSize;
   int negated_first = -keys.end, last = keys.begin - 1;
   auto look = [&](int start) {
@@ -66,4 +72,17 @@ DEVICE KeyRange trim_padding(const AttentionArgs& args, const MaskElement* row, 
     if (last < unread.end - kStride) unread.end -= kStride;
   }
   return {-negated_first, last + 1};
+}
+
+// The same for `count` adjacent heads that share their keys, from the head of `row` on.
+template <int kReads = 8>
+DEVICE KeyRange trim_shared_padding(const AttentionArgs& args, const MaskElement* row, int count,
+                                    KeyRange keys) {
+  KeyRange kept{0, 0};
+  NO_UNROLL do {
+    kept = kept.joined(trim_padding<kReads>(args, row, keys));
+    row += args.mask_strides.head;
+  }
+  while (--count > 0 && args.mask_strides.head != 0 && !kept.covers(keys));
+  return kept;
 }

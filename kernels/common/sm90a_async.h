@@ -109,8 +109,8 @@ DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Orders this thread's ordinary accesses to shared memory before the copy engine's.
-DEVICE void fence_before_copy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.
+DEVICE void fence_before_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The reverse of gpu::load_matrices.
 DEVICE void store_matrices(void* shared_row, Words<4> m) {
@@ -128,9 +128,6 @@ DEVICE void wait_at(int barrier, int threads) {
 DEVICE void signal_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
-
-// Rounded on its own, never fused into a neighbouring sum.
-DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
 // One instruction, where the floating-point maximum of three takes two.
 DEVICE int max_of_three(int a, int b, int c) { return __vimax3_s32(a, b, c); }

@@ -1,7 +1,7 @@
 // Flash attention on a CPU's vector units: AVX-512, AVX2, NEON or SSE2, as the compiler is told.
 //
 // Compile or #include it as C++17 with -O2 -fopenmp -ffp-contract=fast, never -ffast-math. It needs
-// no workspace, and under 1 MiB of each thread's stack. Beside DTYPE, MASK, HEAD_DIM, V_HEAD_DIM
+// no workspace, and under 64 KiB of each thread's stack. Beside DTYPE, MASK, HEAD_DIM, V_HEAD_DIM
 // and SOFTCAP it takes these macros:
 //
 //   TILE_Q     query rows a task; they share one converted copy of each block of K and V

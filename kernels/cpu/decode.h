@@ -155,7 +155,7 @@ class Strip {
 
 template <int kRows>
 NOT_INLINED void attend_in_strips(const AttentionArgs& args, int threads) {
-  constexpr int kMaxTasks = 64;         // whose partial results wait on this thread's stack
+  constexpr int kMaxTasks = 64;         // whose partial results wait to be merged
   constexpr int kMinKeysPerPart = 128;  // fewer take less time than merging them does
   const long long strips = Strip<kRows>::per_head(args) * args.batch * args.kv_heads;
   int parts = 1;
@@ -167,19 +167,20 @@ NOT_INLINED void attend_in_strips(const AttentionArgs& args, int threads) {
   struct Result {
     Partial rows[kRows];
   };
-  alignas(Result) char waiting[kMaxTasks][sizeof(Result)];
-  for_each_task(strips * parts, threads, [&](long long task) {
-    Strip<kRows> strip(args, task / parts);
+  const long long tasks = strips * parts;
+  Room<Result> waiting(parts == 1 ? 0 : tasks);
+  for_each_task<Strip<kRows>>(tasks, threads, [&](long long task, Room<Strip<kRows>>& room) {
+    Strip<kRows>& strip = room.make(0, args, task / parts);
     Result result;
     strip.attend(task % parts, parts, result.rows);
     if (parts == 1) return strip.store(result.rows);
-    __builtin_memcpy(waiting[task], &result, sizeof result);
+    waiting.make(task, result);
   });
   if (parts == 1) return;
   for (int strip = 0; strip < strips; ++strip) {
     Result total;
     for (int part = 0; part < parts; ++part) {
-      const Result result = read<Result>(waiting[strip * parts + part]);
+      const Result& result = waiting[strip * parts + part];
       for (int row = 0; row < kRows; ++row) total.rows[row].merge(result.rows[row]);
     }
     Strip<kRows>(args, strip).store(total.rows);

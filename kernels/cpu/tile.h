@@ -206,7 +206,8 @@ class Tile {
 };
 
 inline void attend_in_tiles(const AttentionArgs& args, int threads) {
-  for_each_task(TileRows::tasks(args), threads, [&](long long task) { Tile(args, task).attend(); });
+  for_each_task<Tile>(TileRows::tasks(args), threads,
+                      [&](long long task, Room<Tile>& room) { room.make(0, args, task).attend(); });
 }
 
 }  // namespace

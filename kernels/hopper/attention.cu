@@ -14,6 +14,7 @@ attention(const __grid_constant__ AttentionArgs args,
     shared().key_ring.init(kConsumerWarps);
     shared().value_ring.init(kConsumerWarps);
     shared().tile_ring.init(kConsumerWarps + kLoaderWarps);
+    UNROLL for (sm90a::Barrier& landed : shared().padded_values) landed.init(1);
   } else if (gpu::thread_index() == kWarpSize) {
     query.prefetch();
     key.prefetch();

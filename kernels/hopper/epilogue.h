@@ -22,7 +22,7 @@ DEVICE void store_rows(const AttentionArgs&, const sm90a::TensorMap& map, const 
     UNROLL for (int i = 0; i < 4; ++i) words.at[i] = output_word(output, inverse, column / 4 + i);
     sm90a::store_matrices(staged.at(lane_index() % 16, column + lane_index() / 16 * 8), words);
   }
-  sm90a::fence_before_copy();
+  sm90a::fence_before_async();
   gpu::sync_warp();
   sm90a::Corner corner{0, share.warp_row, share.tile().head, share.tile().batch};
   UNROLL for (; corner.column < V_HEAD_DIM; corner.column += staged.kWidth) {

@@ -44,8 +44,9 @@ struct Tile {
   int batch, head, kv_head;
   int first_row;  // may be negative
   KeyRange keys;
-  int origin;  // the first key of block 0
-  int blocks;  // at least 1; 0 marks the end of the work
+  KeyRange head_keys;  // what any row of the head sees; the other keys may hold anything
+  int origin;          // the first key of block 0
+  int blocks;          // at least 1; 0 marks the end of the work
   bool reads_mask;
 };
 
@@ -61,6 +62,7 @@ struct Shared {
   Ring<Q_STAGES, 1> query_ring;
   Ring<NSTAGES, CLUSTER> key_ring, value_ring;
   Ring<kTileStages, 1> tile_ring;
+  sm90a::Barrier padded_values[NSTAGES];  // a block has landed whose padding is still to be cleared
   Tile tiles[kTileStages];
 };
 

@@ -49,7 +49,7 @@ class Padding {
       keys_ = trim_padding(args, row, {0, args.kv_len});
       neutral_ = keys_.empty() || (args.mask_strides.key == 1 && is_neutral());
     }
-    tile.keys = tile.keys.within(keys_);
+    tile.head_keys = tile.head_keys.within(keys_);
     tile.reads_mask = !neutral_;
   }
 
@@ -87,9 +87,10 @@ DEVICE void schedule_tiles(const AttentionArgs& args, int section_heads) {
   for (unsigned turn = 0;; ++turn) {
     Tile tile = {};
     if (schedule.place(turn, tile)) {
-      tile.keys = keys_of_rows(args, tile.first_row, kTileRows);
+      tile.head_keys = keys_seen_by_any(args, 0, args.q_len - 1);
       tile.reads_mask = MASK != MASK_NONE;
-      if (MASK != MASK_NONE && args.mask_strides.row == 0) padding.apply(args, tile);
+      if (is_padding_mask(args)) padding.apply(args, tile);
+      tile.keys = keys_of_rows(args, tile.first_row, kTileRows).within(tile.head_keys);
       if (tile.keys.empty()) tile.keys = {0, 0};
       tile.origin = tile.keys.begin & ~1;  // so that the mask can be read in pairs
       tile.blocks = greater(ceil_div(tile.keys.end - tile.origin, kKeys), 1);

@@ -20,23 +20,25 @@ class Softmax {
   // Turns a tile's first scores into probabilities, in place.
   DEVICE void start(Scores& scores) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      set_maximum(half, row_maximum(scores, half));
+      maximum_[half] = row_maximum(scores, half);
       sum_[half] = 0;
     }
+    choose_offsets(scores);
     exponentiate(scores);
   }
 
   // The same for later scores. Returns whether the output so far needs `rescale`. The maxima are
   // kept for as long as no score passes them by kSlack, which saves 5-12% of the whole time.
   DEVICE bool step(Scores& scores) {
-    const bool rises = gpu::warp_any(passes_limit(scores));
+    const bool rises = gpu::warp_any(unsettled_ | passes_limit(scores));
     if (rises) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const float old = maximum_[half];
-        set_maximum(half, gpu::max(old, row_maximum(scores, half)));
-        factor_[half] = gpu::exp2(exponent(kScaledScores ? old : log2_units(old), half, 1.0f));
+        maximum_[half] = gpu::max(old, row_maximum(scores, half));
+        factor_[half] = gpu::exp2((old - finite_maximum(half)) * to_log2());
         sum_[half] *= factor_[half];
       }
+      choose_offsets(scores);
     }
     exponentiate(scores);
     return rises;
@@ -49,9 +51,15 @@ class Softmax {
  private:
   // A maximum may lag this far behind, in log2 units, without harm to 16-bit probabilities.
   static constexpr float kSlack = 8.0f;
+  // An offset is rounded, and its error multiplies the probabilities. Up to here that is 1 + 1e-5.
+  static constexpr float kLargestOffset = 256.0f;
 
   DEVICE float to_log2() const { return kScaledScores ? kLog2E : args_.scale * kLog2E; }
-  DEVICE float log2_units(float score) const { return sm90a::rounded_product(score, to_log2()); }
+
+  // A row that has seen no key has only scores of -inf, which weigh 0 against any finite maximum.
+  DEVICE float finite_maximum(int half) const {
+    return maximum_[half] == minus_infinity() ? 0.0f : maximum_[half];
+  }
 
   DEVICE static float row_maximum(const Scores& scores, int half) {
     float even = scores[2 * half], odd = scores[2 * half + 1];
@@ -64,10 +72,19 @@ class Softmax {
     return gpu::max(largest, gpu::shuffle_xor(largest, 2));
   }
 
-  DEVICE void set_maximum(int half, float maximum) {
-    maximum_[half] = maximum;
-    const float finite = maximum == minus_infinity() ? 0.0f : maximum;
-    offset_[half] = kScaledScores ? finite : log2_units(finite);
+  // One FMA scales a plain score and takes the offset away. Where an offset is too large for that,
+  // the warp subtracts its maxima from the scores first, and does so again at every step.
+  DEVICE void choose_offsets(Scores& scores) {
+    bool large = false;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      offset_[half] = finite_maximum(half) * (kScaledScores ? 1.0f : to_log2());
+      large |= !kScaledScores && gpu::abs(offset_[half]) > kLargestOffset;
+    }
+    unsettled_ = large | (maximum_[0] == minus_infinity()) | (maximum_[1] == minus_infinity());
+    if (!kScaledScores && gpu::warp_any(large)) {
+      UNROLL for (int i = 0; i < kKeys / 2; ++i) scores[i] -= finite_maximum(half_of(i));
+      offset_[0] = offset_[1] = 0;
+    }
   }
 
   // Against a value that is not negative, floats compare as their bits do, and integers have a
@@ -80,24 +97,25 @@ class Softmax {
         largest =
             sm90a::max_of_three(largest, gpu::to_bits(scores[i]), gpu::to_bits(scores[i + 1]));
       }
-      passes |= (gpu::from_bits(largest) - maximum_[half]) * to_log2() > kSlack;
+      passes |= exponent(gpu::from_bits(largest), half) > kSlack;
     }
     return passes;
   }
 
   // A bias may be the most negative finite value, which must not be scaled before the subtraction.
-  DEVICE float exponent(float score, int half, float plain_scale) const {
+  DEVICE float exponent(float score, int half) const {
     return kScaledScores ? (score - offset_[half]) * kLog2E
-                         : gpu::fma(score, plain_scale, -offset_[half]);
+                         : gpu::fma(score, to_log2(), -offset_[half]);
   }
 
   DEVICE void exponentiate(Scores& scores) {
     UNROLL for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = gpu::exp2(exponent(scores[i], half_of(i), to_log2()));
+      scores[i] = gpu::exp2(exponent(scores[i], half_of(i)));
       sum_[half_of(i)] += scores[i];
     }
   }
 
   const AttentionArgs& args_;
   float maximum_[2], offset_[2], sum_[2], factor_[2];
+  bool unsettled_;  // an offset does not stand for its row's maximum, so the next step chooses anew
 };

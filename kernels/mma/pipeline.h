@@ -11,20 +11,28 @@ class Stream {
  public:
   using Slice = Staged<NBATCH_FA, kWidth, true>;
 
-  DEVICE Stream(Rows<const Element> rows, KeyRange keys)
-      : next_(rows[{0, unsigned(keys.begin + Slice::first_row())}] + Slice::column()),
-        row_bytes_(rows.row_bytes) {}
+  DEVICE Stream(const Work& work, const void* tensor, const RowStrides& strides) {
+    const Rows<const Element> rows = work.key_rows(tensor, strides, Slice::head());
+    next_ = rows[{0, unsigned(work.keys.begin + Slice::first_row())}] + Slice::column();
+    row_bytes_ = rows.row_bytes;
+    const KeyRange readable = work.readable(Slice::head());
+    readable_keys_ = greater(readable.end - readable.begin, 0);
+    unread_tail_ = work.keys.end - readable.end;
+  }
 
   // Calls visit(pass, source, valid) for the thread's chunks of a slice of this step. What lies
-  // past the keys or the head is not valid, and must become zero: a weight of 0 would not hide a
-  // NaN.
+  // outside the readable keys or past the head is not valid, and must become zero: a weight of 0
+  // would not hide a NaN.
   template <class Visit>
   DEVICE void for_each_chunk(int slice, int keys_left, Visit visit) const {
     const bool in_head = (slice + 1) * kWidth <= kDim || slice * kWidth + Slice::column() < kDim;
-    const int rows_left = in_head ? keys_left - Slice::first_row() : 0;
+    const int tail = kHeadsDiffer ? unread_tail_ : 0;
+    const int rows_left = in_head ? keys_left - tail - Slice::first_row() : 0;
     const Element* source = next_ + slice * kWidth;
     UNROLL for (int pass = 0; pass < Slice::kPasses; ++pass) {
-      if (Slice::takes_part(pass)) visit(pass, source, pass * Slice::kPassRows < rows_left);
+      const int row = pass * Slice::kPassRows;
+      const bool too_early = may_begin_late(row) && rows_left - row > readable_keys_;
+      if (Slice::takes_part(pass)) visit(pass, source, row < rows_left && !too_early);
       source = Rows<const Element>::moved(source, Slice::kPassRows * row_bytes_);
     }
   }
@@ -32,8 +40,13 @@ class Stream {
   DEVICE void next_step() { next_ = Rows<const Element>::moved(next_, NBATCH_FA * row_bytes_); }
 
  private:
+  // Most kernels can leave out most tests: with one head, only alignment adds keys before its own.
+  static constexpr bool kHeadsDiffer = MASK != MASK_NONE && BLOCK_HEADS > 1;
+  CONSTEXPR static bool may_begin_late(int row) { return kHeadsDiffer || row < kStepAlignment - 1; }
+
   const Element* next_;
   long long row_bytes_;
+  int readable_keys_, unread_tail_;  // how many are readable, and how many of the block's follow
 };
 
 class Pipeline {
@@ -41,8 +54,8 @@ class Pipeline {
   static constexpr int kAhead = NSTAGES - 1;
 
   DEVICE Pipeline(const AttentionArgs& args, const Work& work)
-      : keys_(work.key_rows(args.key, args.key_strides, StagedKeys::head()), work.keys),
-        values_(work.key_rows(args.value, args.value_strides, StagedValues::head()), work.keys),
+      : keys_(work, args.key, args.key_strides),
+        values_(work, args.value, args.value_strides),
         keys_left_(work.keys.end - work.keys.begin),
         one_step_(work.one_step) {}
 

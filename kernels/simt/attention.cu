@@ -13,7 +13,7 @@ KERNEL(NTHREADS, OCCUPANCY) attention(const AttentionArgs args, int splits, int 
   Softmax softmax;
   Output output = {};
 
-  NO_UNROLL for (int key = keys.begin; key < keys.end; key += NBATCH_FA) {
+  NO_UNROLL for (int key = first_step_key(keys); key < keys.end; key += NBATCH_FA) {
     Scores scores = {};
     multiply(scores, shared, pipeline, key);
     mask.apply(scores, key);

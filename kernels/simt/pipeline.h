@@ -36,8 +36,8 @@ class Pipeline {
               row_offset(args.key_strides, tile.batch, tile.kv_head, 0)),
         values_(static_cast<const Element*>(args.value) + column() +
                 row_offset(args.value_strides, tile.batch, tile.kv_head, 0)),
-        end_(keys.end) {
-    UNROLL for (int slice = 0; slice < kAhead; ++slice) fetch(slice, keys.begin);
+        range_(keys) {
+    UNROLL for (int slice = 0; slice < kAhead; ++slice) fetch(slice, first_step_key(keys));
   }
 
   // A slice lasts until the next call. K's rows are reordered: a thread finds key_of(j) in row
@@ -74,7 +74,7 @@ class Pipeline {
     return shared_.slices[buffer_];
   }
 
-  // What lies past the end may be NaN, so it is replaced by zeros.
+  // What lies outside the range of keys may be NaN, so it is replaced by zeros.
   DEVICE void fetch(int slice, int first_key) {
     const bool is_key = slice < kKeySlices;
     const int first_column = (is_key ? slice : slice - kKeySlices) * kSliceWidth;
@@ -85,7 +85,7 @@ class Pipeline {
     UNROLL for (int pass = 0; pass < kPasses; ++pass, source += kRowsAPass * stride) {
       Words<4>& chunk = arriving_[slice % kSlots][pass];
       chunk = {};
-      if (wanted && first_key + row(pass) < end_)
+      if (wanted && range_.holds(first_key + row(pass)))
         chunk = *reinterpret_cast<const Words<4>*>(source + first_column);
     }
   }
@@ -104,7 +104,7 @@ class Pipeline {
   const AttentionArgs& args_;
   Shared& shared_;
   const Element *keys_, *values_;  // this thread's column of row 0
-  int end_;
+  KeyRange range_;
   int buffer_ = 0;
   Words<4> arriving_[kSlots][kPasses];
 };

@@ -3,6 +3,9 @@
 
 #include "simt/shape.h"
 
+// Steps begin on multiples of NBATCH_FA.
+DEVICE int first_step_key(KeyRange keys) { return unsigned(keys.begin) / NBATCH_FA * NBATCH_FA; }
+
 // A tile's rows run through the query heads of one KV head, and then through the positions. Heads
 // that share keys therefore share their loads, and a decoding step needs only one tile.
 struct Tile {
@@ -36,20 +39,17 @@ struct Tile {
     return keys_seen_by_all(args, row(0).position, row(TILE_Q - 1).position);
   }
 
-  // This block's share of the keys that matter, beginning on a whole step.
+  // This block's share of the keys that matter. The shares meet on whole steps.
   DEVICE KeyRange keys_to_visit(const AttentionArgs& args, int splits) const {
     KeyRange keys = keys_seen_by_any(args, row(0).position, row(TILE_Q - 1).position);
-    if constexpr (MASK != MASK_NONE) {
-      const bool one_row =
-          args.mask_strides.row == 0 && (args.mask_strides.head == 0 || group == 1);
-      if (one_row && !keys.empty())
-        keys = trim_padding(args, mask_row(args, batch, row(0).head, 0), keys);
+    if (is_padding_mask(args)) {
+      keys = trim_shared_padding(args, mask_row(args, batch, kv_head * group, 0), group, keys);
     }
     if (keys.empty()) return {0, 0};
     const int first_step = keys.begin / NBATCH_FA;
     const int share = ceil_div(ceil_div(keys.end, NBATCH_FA) - first_step, splits);
     const int begin = (first_step + split * share) * NBATCH_FA;
-    return {begin, begin + lesser(share * NBATCH_FA, keys.end - begin)};
+    return {greater(begin, keys.begin), begin + lesser(share * NBATCH_FA, keys.end - begin)};
   }
 
   unsigned group, rows, first_row;

@@ -21,6 +21,7 @@ VARIANTS = [
     ("fp16", 128, 128, "none", None),
     ("fp16", 64, 64, "bool", None),
     ("fp16", 64, 64, "bias", None),
+    ("bf16", 64, 64, "none", None),
     ("bf16", 64, 64, "bias", None),
     ("bf16", 36, 20, "bool", 5.0),
     ("bf16", 256, 256, "bias_fp32", 5.0),
@@ -125,6 +126,29 @@ def test_very_low_scores_give_the_mean_of_the_values(served):
     torch.testing.assert_close(output.float(), mean, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("q_len", [1, 200])
+def test_huge_equal_scores_give_the_mean_of_the_values(served, q_len):
+    tensors = served.qkv(1, 2, q_len, 200, dtype=torch.bfloat16, head_dim=64)
+    query, key, value = (torch.full_like(tensor, 133120) for tensor in tensors)
+    assert (served(query, key, value)[0] == 133120).all()
+
+
+@pytest.mark.parametrize("q_len", [1, 200])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "factor"),
+    [("fp16", 128, 300), ("fp16", 128, 1e4), ("bf16", 64, 300), ("bf16", 64, 1e5)],
+)
+def test_a_huge_score_gives_exactly_its_value(served, dtype, head_dim, factor, q_len):
+    query, key, value = served.qkv(2, 2, q_len, 700, dtype=TORCH_DTYPES[dtype], head_dim=head_dim)
+    query, key = query * factor, key * factor
+    best = (query.double() @ key.double().mT).topk(2)
+    clear = best.values[..., 0] > 1.01 * best.values[..., 1]
+    output, lse = served(query, key, value)
+    assert output.isfinite().all()
+    assert torch.equal(output[clear], value.take_along_dim(best.indices[..., :1], 2)[clear])
+    torch.testing.assert_close(lse, best.values[..., 0].float() * head_dim**-0.5, rtol=1e-4, atol=0)
+
+
 def test_rows_that_the_mask_hides_are_zero(served):
     query, key, value = served.qkv(2, 2, 70, 150, head_dim=64)
     mask = normal(2, 1, 70, 150, device=served.device) > 0
@@ -188,20 +212,38 @@ def test_padding_on_either_side(served, q_len):
     served.check(query, key, value, mask, enable_gqa=True, is_causal=True, align="bottom_right")
 
 
+def assert_never_used(served, unused, filling, query, key, value, mask=None, **options):
+    filled = (rows.masked_fill(unused[..., None], filling) for rows in (key, value))
+    assert_right(served(query, *filled, mask, **options), query, key, value, mask, **options)
+
+
 @pytest.mark.parametrize("q_len", [1, 100])
-@pytest.mark.parametrize("hidden_by", ["padding", "window"])
-def test_blocks_of_hidden_keys_are_skipped(served, hidden_by, q_len):
-    query, key, value = served.qkv(2, 2, q_len, 2048, head_dim=64)
-    mask = torch.ones(2, 1, 1, 2048, dtype=torch.bool, device=served.device)
-    options, poisoned = {}, value.clone()
-    # A block that is multiplied at all turns the output into NaN, even with weights of 0.
-    if hidden_by == "padding":
-        mask[0, ..., :1300] = mask[1, ..., 700:] = False
-        poisoned[0, :, :1000] = poisoned[1, :, 1000:] = math.nan
+@pytest.mark.parametrize("slots", [32, 128, 2048])
+@pytest.mark.parametrize("kind", ["bool", "bias", "bias for each head"])
+def test_padding_at_either_end_never_reaches_the_output(served, kind, slots, q_len):
+    ends = [(0, 32), (0, 64), (0, 96), (0, 48), (0, 37), (37, 128), (5, 30), (127, 128), (9, 9)]
+    keys = torch.arange(slots, device=served.device) * 128 / slots
+    padding = torch.stack([(keys < begin) | (keys >= end) for begin, end in ends])[:, None]
+    tensors = served.qkv(len(ends), 4, q_len, slots, head_dim=64, kv_heads=2)
+    if kind == "bool":
+        mask = ~padding[:, :, None]
+    elif kind == "bias":
+        mask = torch.where(padding[:, :, None], -math.inf, 0).half()
     else:
-        options = {"window": (500, 0), "align": "bottom_right"}
-        poisoned[:, :, :1000] = math.nan
-    assert_right(served(query, key, poisoned, mask, **options), query, key, value, mask, **options)
+        padding = torch.cat([padding, padding.flip(0)], 1)
+        mask = normal(len(ends), 4, 1, slots, dtype=torch.float16, device=served.device)
+        mask[padding.repeat_interleave(2, 1)[:, :, None]] = -math.inf
+    for filling in (math.nan, math.inf):
+        assert_never_used(served, padding, filling, *tensors, mask, enable_gqa=True)
+
+
+@pytest.mark.parametrize("q_len", [1, 37, 300])
+def test_keys_outside_every_row_s_band_never_reach_the_output(served, q_len):
+    tensors = served.qkv(2, 2, q_len, 2048)
+    keys = torch.arange(2048, device=served.device)
+    assert_never_used(served, keys >= q_len, math.nan, *tensors, is_causal=True)
+    window = {"window": (501, 0), "align": "bottom_right"}
+    assert_never_used(served, keys < 2048 - q_len - 501, math.nan, *tensors, **window)
 
 
 def test_the_output_follows_the_querys_layout(served):

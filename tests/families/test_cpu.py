@@ -167,8 +167,8 @@ def test_clang_builds_it_and_nothing_past_a_tensor_is_read(tmp_path):
     assert_passes(kernel)
 
 
-def test_the_largest_tile_runs_on_a_stack_of_one_mebibyte(tmp_path):
-    runner = ["prlimit", f"--stack={2**20}", "env", "OMP_STACKSIZE=1M"]
+def test_the_largest_tile_runs_on_a_stack_of_64_kibibytes(tmp_path):
+    runner = ["prlimit", f"--stack={2**16}", "env", "OMP_STACKSIZE=64K"]
     variant = Variant("fp32", 256, 256, "bias", softcap=False)
     kernel = Program(tmp_path, HOST.arch, ["c++"], runner).kernel(variant, nbatch_fa=128)
     assert FAMILY.misfit(variant, Config(kernel.config, nbatch_fa=144), HOST)

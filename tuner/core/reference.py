@@ -13,6 +13,7 @@ from tuner.core.problem import Problem
 
 _CHUNK_ELEMENTS = 2**23  # bounds the memory of one step, whatever the problem's size
 _SAMPLE_SCORES = 2**23
+_NEGLIGIBLE_DISTANCE = 16.0  # a score so far below its row's largest weighs less than fp32 shows
 _FP32_EPSILON = torch.finfo(torch.float32).eps
 
 
@@ -35,7 +36,8 @@ class Reference:
         return _largest_gap(lse[self.index], self.lse)
 
 
-def reference(inputs: Inputs) -> Reference:
+def reference(inputs: Inputs, exact_scores: bool = False) -> Reference:
+    """With `exact_scores` fp32 holds every score exactly, so their size excuses no error."""
     problem, device = inputs.problem, inputs.query.device
     heads, rows = (torch.tensor(picks, device=device) for picks in _sample(problem))
     head_elements = problem.kv_len * (problem.head_dim + problem.v_head_dim + len(rows))
@@ -53,7 +55,8 @@ def reference(inputs: Inputs) -> Reference:
     # The rounding term has the output's own rounding, and that of an fp32 score, which the
     # exponential turns into a relative error of the probability.
     score_rounding = _FP32_EPSILON * (1 + largest_score)
-    rounding = (torch.finfo(inputs.query.dtype).eps + score_rounding) * output.abs().max().item()
+    weight_rounding = _FP32_EPSILON * _NEGLIGIBLE_DISTANCE if exact_scores else score_rounding
+    rounding = (torch.finfo(inputs.query.dtype).eps + weight_rounding) * output.abs().max().item()
     tolerance = 2 * plain_error + rounding
     if not math.isfinite(tolerance):
         raise TunerError(f"{problem}: the reference is not finite, so nothing can be checked")

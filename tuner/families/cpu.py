@@ -9,7 +9,7 @@ from tuner.families.family import Family, Parameter
 from tuner.families.limits import oversized_head
 
 _MAX_THREADS = 1024
-_MAX_TILE_BYTES = 512 * 1024  # a tile lives on its thread's stack, and should stay in the L2 cache
+_MAX_TILE_BYTES = 512 * 1024  # a tile should stay in the L2 cache
 _LANES = {"avx512_bf16": 16, "avx512": 16, "avx2": 8, "sse2": 4, "neon": 4}
 _VECTOR_REGISTERS = {"avx512_bf16": 32, "avx512": 32, "avx2": 16, "sse2": 16, "neon": 32}
 _PARAMETERS = {

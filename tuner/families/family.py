@@ -49,10 +49,6 @@ class Family(ABC):
         """Why a config that fits does not serve these sizes. Only users' kernels ever decline."""
         return None
 
-    def stand_in(self, problem: Problem, config: Config, device: Device) -> Problem | None:
-        """What to check this config on for an awkward problem: the likest one that it serves."""
-        return problem
-
     def suits(self, problem: Problem) -> bool:
         """False where it is a poor guess, so that another family's default is tried first."""
         return True

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tuner.core.inputs import Inputs, random_inputs
 from tuner.core.problem import Problem, Variant
-from tuner.core.reference import reference
+from tuner.core.reference import Reference, reference
+from tuner.jit.extremes import with_huge_scores, with_nan_in_padding
 
 FP32_LIMIT = 3e-6  # on unit-normal inputs, however much the error rule would allow
 _PEAK = 4.0  # unit-normal scores give a softmax so flat that a skipped block hides in it
@@ -20,12 +21,17 @@ class Case:
     """Inputs, the right answer for them, and a copy to tell whether a kernel changed them."""
 
     def __init__(
-        self, name: str, inputs: Inputs, unit_normal: bool = False, twin: "Case | None" = None
+        self,
+        name: str,
+        inputs: Inputs,
+        unit_normal: bool = False,
+        twin: "Case | None" = None,
+        answer: Reference | None = None,
     ) -> None:
-        """A `twin` has the same tensors, so its copy serves both."""
+        """A `twin` has the same tensors, so its copy serves both. `answer` is the reference."""
         self.name = name
         self.inputs = inputs
-        self.reference = reference(inputs)
+        self.reference = answer or reference(inputs)
         self.tolerance = self.reference.tolerance
         # The limit is no evidence against a kernel where plain fp32 itself comes near it.
         if unit_normal and inputs.problem.dtype == "fp32":
@@ -50,11 +56,23 @@ def real_cases(inputs: Inputs) -> tuple[Case, Case]:
     return plain, Case("the timed shape with peaked scores", peaked, twin=plain)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Awkward:
+    """A small problem, for any variant."""
+
     name: str
     sizes: tuple[int, int, int, int, int]  # batch, heads, kv_heads, q_len, kv_len
     options: dict[str, Any]
+
+    def problem(self, variant: Variant) -> Problem:
+        batch, heads, kv_heads, q_len, kv_len = self.sizes
+        return Problem(
+            *(batch, heads, q_len, variant.head_dim, kv_heads, kv_len, variant.v_head_dim),
+            dtype=variant.dtype,
+            mask=variant.mask.removesuffix("_fp32"),
+            softcap=12.0 if variant.softcap else None,
+            **self.options,
+        )
 
 
 _DECODING = {"causal": True, "align": "bottom_right"}
@@ -69,35 +87,37 @@ _AWKWARD = (
     _Awkward("whole tiles", (1, 2, 2, 64, 64), {}),
     _Awkward("many small heads", (35, 8, 8, 3, 9), {}),
 )
+# The keys fit one step, each KV head has padding of its own, and the window hides the first few.
+_SHORT_CACHE = {"mask_shape": "bh1k", "window_left": 44, "align": "bottom_right"}
+# Prompts at the start of a longer cache, whose other slots the diagonal hides.
+_PROMPTS = {"mask_shape": "b11k", "causal": True}
+_EXTREME = {
+    _Awkward("huge scores", (1, 2, 1, 28, 300), {}): with_huge_scores,
+    _Awkward("NaN around a short cache", (3, 4, 2, 1, 48), _SHORT_CACHE): with_nan_in_padding,
+    _Awkward("NaN around padded prompts", (5, 1, 1, 150, 200), _PROMPTS): with_nan_in_padding,
+}
 
 
 def awkward_problems(variant: Variant) -> tuple[Problem, ...]:
     """Small problems of this variant, each made to expose one kind of fault."""
-    problems = []
-    for awkward in _AWKWARD:
-        batch, heads, kv_heads, q_len, kv_len = awkward.sizes
-        problem = Problem(
-            *(batch, heads, q_len, variant.head_dim, kv_heads, kv_len, variant.v_head_dim),
-            dtype=variant.dtype,
-            mask=variant.mask.removesuffix("_fp32"),
-            softcap=12.0 if variant.softcap else None,
-            **awkward.options,
-        )
-        problems.append(problem)
-    return tuple(problems)
+    return tuple(awkward.problem(variant) for awkward in _AWKWARD)
 
 
 @functools.lru_cache(maxsize=8)
 def awkward_cases(
     variant: Variant, device: torch.device, stand_ins: tuple[Problem | None, ...] = ()
 ) -> tuple[Case, ...]:
-    """`stand_ins` replace the awkward problems one for one, and None leaves one out."""
-    cases = []
+    """What a built-in family is checked on, or with `stand_ins` a user's kernel.
+
+    They replace the awkward problems one for one, and None leaves one out. A user's kernel makes no
+    promise about extreme values, so it is spared those.
+    """
+    cases, fp32_bias = [], variant.mask == "bias_fp32"
     originals = awkward_problems(variant)
     for seed, problem in enumerate(stand_ins or originals):
         if problem is None:
             continue
-        inputs = random_inputs(problem, device, seed, fp32_bias=variant.mask == "bias_fp32")
+        inputs = random_inputs(problem, device, seed, fp32_bias)
         if inputs.mask is not None:
             _hide_keys(inputs.mask)
         key, value = _followed_by_nan(inputs.key), _followed_by_nan(inputs.value)
@@ -110,7 +130,11 @@ def awkward_cases(
     plain = cases[0].inputs
     query, key = torch.full_like(plain.query, 30), torch.full_like(plain.key, -30)
     low = replace(plain, query=query, key=key, scale=0.125)
-    return (*cases, Case("very low scores", low))
+    cases.append(Case("very low scores", low))
+    for awkward, make_extreme in () if stand_ins else _EXTREME.items():
+        inputs, answer = make_extreme(random_inputs(awkward.problem(variant), device, 0, fp32_bias))
+        cases.append(Case(awkward.name, inputs, answer=answer))
+    return tuple(cases)
 
 
 def _hide_keys(mask: Tensor) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tuner.families.user import UserKernel
 from tuner.jit.cases import Case, awkward_cases, awkward_problems
 from tuner.jit.kernel import Kernel, conform
 from tuner.store.cache import cache_key, has_passed, note_passed
@@ -16,7 +17,7 @@ WROTE_OUTSIDE = "it wrote outside its output"
 _GUARD_ELEMENTS = 16384
 _GUARD_VALUE = 77.0
 _FEWEST_AWKWARD = 3
-_CHECK_VERSION = 1  # raise it when the check gets stricter, so that caches forget old passes
+_CHECK_VERSION = 2  # raise it when the check gets stricter, so that caches forget old passes
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ def check(kernel: Kernel, cases: Iterable[Case]) -> Verdict:
 
 def awkward_cases_for(kernel: Kernel) -> tuple[Case, ...]:
     """A user's kernel that refuses one gets a similar one. Empty if that leaves too few."""
-    variant, backend = kernel.variant, kernel.backend
-    problems = awkward_problems(variant)
-    served = tuple(kernel.family.stand_in(p, kernel.config, backend.device) for p in problems)
-    if served == problems:
+    family, variant, backend = kernel.family, kernel.variant, kernel.backend
+    if not isinstance(family, UserKernel):
         return awkward_cases(variant, backend.torch_device)
+    problems = awkward_problems(variant)
+    served = tuple(family.stand_in(p, kernel.config, backend.device) for p in problems)
     is_enough = len(served) - served.count(None) >= _FEWEST_AWKWARD
     return awkward_cases(variant, backend.torch_device, served) if is_enough else ()
 
