@@ -7,22 +7,25 @@ DEVICE void attend(const AttentionArgs& args, const Schedule& schedule) {
   if (work.batch >= unsigned(args.batch)) return;  // the last section may be short
   QueryTile query(args, work);
   Masking masking(args, work);
+  Padding padding(work);
 
   // Asking L2 for the first inputs while the previous kernel is still finishing keeps the memory
   // bus from resting between two short kernels.
   if (starts_early(schedule)) {
     query.prefetch(work);
-    Pipeline(args, work).prefetch();
+    Pipeline(args, work, padding).prefetch();
     masking.prefetch(args, work);
   }
   gpu::wait_for_previous_kernel();
   gpu::let_next_kernel_start();
 
+  // Padding is skipped, but a single step has nothing to skip and looks while its inputs arrive.
   query.start(work);
-  work.skip_padding(args);
-  Pipeline pipeline(args, work);
+  if (!work.one_step && is_padding_mask(args)) work.cover(padding.find(args, work));
+  Pipeline pipeline(args, work, padding);
   pipeline.start();
   masking.start(args, work);
+  if (work.one_step && is_padding_mask(args)) padding.find(args, work);
   Softmax softmax(Masking::scale_left(args), work.one_step);
   Output output;
   query.wait();

@@ -2,8 +2,7 @@
 // K's and then V's, and while one is in use the next NSTAGES - 1 are on their way.
 #pragma once
 
-#include "mma/scheduler.h"
-#include "mma/staged.h"
+#include "mma/padding.h"
 
 // A thread's way through K or V, whose rows have kDim elements.
 template <int kDim, int kWidth>
@@ -11,28 +10,20 @@ class Stream {
  public:
   using Slice = Staged<NBATCH_FA, kWidth, true>;
 
-  DEVICE Stream(const Work& work, const void* tensor, const RowStrides& strides) {
-    const Rows<const Element> rows = work.key_rows(tensor, strides, Slice::head());
-    next_ = rows[{0, unsigned(work.keys.begin + Slice::first_row())}] + Slice::column();
-    row_bytes_ = rows.row_bytes;
-    const KeyRange readable = work.readable(Slice::head());
-    readable_keys_ = greater(readable.end - readable.begin, 0);
-    unread_tail_ = work.keys.end - readable.end;
-  }
+  DEVICE Stream(Rows<const Element> rows, KeyRange keys)
+      : next_(rows[{0, unsigned(keys.begin + Slice::first_row())}] + Slice::column()),
+        row_bytes_(rows.row_bytes) {}
 
   // Calls visit(pass, source, valid) for the thread's chunks of a slice of this step. What lies
-  // outside the readable keys or past the head is not valid, and must become zero: a weight of 0
-  // would not hide a NaN.
+  // past the keys or the head is not valid, and must become zero: a weight of 0 would not hide a
+  // NaN.
   template <class Visit>
   DEVICE void for_each_chunk(int slice, int keys_left, Visit visit) const {
     const bool in_head = (slice + 1) * kWidth <= kDim || slice * kWidth + Slice::column() < kDim;
-    const int tail = kHeadsDiffer ? unread_tail_ : 0;
-    const int rows_left = in_head ? keys_left - tail - Slice::first_row() : 0;
+    const int rows_left = in_head ? keys_left - Slice::first_row() : 0;
     const Element* source = next_ + slice * kWidth;
     UNROLL for (int pass = 0; pass < Slice::kPasses; ++pass) {
-      const int row = pass * Slice::kPassRows;
-      const bool too_early = may_begin_late(row) && rows_left - row > readable_keys_;
-      if (Slice::takes_part(pass)) visit(pass, source, row < rows_left && !too_early);
+      if (Slice::takes_part(pass)) visit(pass, source, pass * Slice::kPassRows < rows_left);
       source = Rows<const Element>::moved(source, Slice::kPassRows * row_bytes_);
     }
   }
@@ -40,22 +31,19 @@ class Stream {
   DEVICE void next_step() { next_ = Rows<const Element>::moved(next_, NBATCH_FA * row_bytes_); }
 
  private:
-  // Most kernels can leave out most tests: with one head, only alignment adds keys before its own.
-  static constexpr bool kHeadsDiffer = MASK != MASK_NONE && BLOCK_HEADS > 1;
-  CONSTEXPR static bool may_begin_late(int row) { return kHeadsDiffer || row < kStepAlignment - 1; }
-
   const Element* next_;
   long long row_bytes_;
-  int readable_keys_, unread_tail_;  // how many are readable, and how many of the block's follow
 };
 
 class Pipeline {
  public:
   static constexpr int kAhead = NSTAGES - 1;
 
-  DEVICE Pipeline(const AttentionArgs& args, const Work& work)
-      : keys_(work, args.key, args.key_strides),
-        values_(work, args.value, args.value_strides),
+  DEVICE Pipeline(const AttentionArgs& args, const Work& work, const Padding& padding)
+      : keys_(work.key_rows(args.key, args.key_strides, StagedKeys::head()), work.keys),
+        values_(work.key_rows(args.value, args.value_strides, StagedValues::head()), work.keys),
+        padding_(padding),
+        step_key_(work.keys.begin),
         keys_left_(work.keys.end - work.keys.begin),
         one_step_(work.one_step) {}
 
@@ -99,13 +87,16 @@ class Pipeline {
       request<kSlice>(slot_);
       land<kSlice>();
       gpu::wait_for_copies<0>();
+      padding_.clear<(kSlice < kKeySlices)>(slice, step_key_);
       slice.publish([] {});
     } else {
       land<kSlice + kAhead - 1>();
       gpu::wait_for_copies<kAhead - 1>();
+      padding_.clear<(kSlice < kKeySlices)>(slice, step_key_);
       slice.publish([&] { request<kSlice + kAhead>(slot_ == 0 ? kAhead : slot_ - 1); });
     }
     slot_ = slot_ == kAhead ? 0 : slot_ + 1;
+    if (kSlice == kSlices - 1) step_key_ += NBATCH_FA;
     return slice;
   }
 
@@ -163,6 +154,8 @@ class Pipeline {
 
   Stream<HEAD_DIM, kKeyWidth> keys_;
   Stream<V_HEAD_DIM, kValueWidth> values_;
+  const Padding& padding_;
+  int step_key_;   // the first key of the step in use
   int keys_left_;  // from the next step to be requested on
   bool one_step_;
   int slot_ = 0;  // of the next slice to be used

@@ -55,9 +55,6 @@ struct Rows {
   long long head_bytes, row_bytes;
 };
 
-// Steps begin on a multiple of this, for the mask's wide reads.
-constexpr int kStepAlignment = MASK == MASK_NONE ? 1 : 16;
-
 struct Work {
   DEVICE Work(const AttentionArgs& args, const Schedule& schedule)
       : group(schedule.group),
@@ -70,13 +67,18 @@ struct Work {
     last_head = (PACK_HEADS ? args.kv_heads : args.heads) - 1;
     first_row = ((gpu::grid_x() - 1 - gpu::block_x()) >> shift) * TILE_Q;
 
-    const KeyRange seen = keys_seen_by_any(args, query(0).row, nearest_query(TILE_Q - 1).row);
-    keys = aligned(seen);
-    if (!one_step) {
-      keys.begin += split() * schedule.split_keys;
-      keys.end = keys.begin + lesser(keys.end - keys.begin, schedule.split_keys);
-    }
-    UNROLL for (KeyRange& range : readable_) range = keys.within(seen);
+    seen = keys_seen_by_any(args, query(0).row, nearest_query(TILE_Q - 1).row);
+    cover(seen);
+    if (one_step) return;
+    keys.begin += split() * schedule.split_keys;
+    keys.end = keys.begin + lesser(keys.end - keys.begin, schedule.split_keys);
+    seen = seen.within(keys);
+  }
+
+  // Sets the keys of the steps. With a mask they begin on a multiple of 16, for its wide reads.
+  DEVICE void cover(KeyRange range) {
+    constexpr int kAlignment = MASK == MASK_NONE ? 1 : 16;
+    keys = range.empty() ? KeyRange{0, 0} : KeyRange{range.begin & -kAlignment, range.end};
   }
 
   DEVICE int split() const { return one_step ? 0 : gpu::block_y(); }
@@ -123,43 +125,10 @@ struct Work {
     return query_rows(mask, args.mask_strides, warp_head())[nearest_query(tile_row)];
   }
 
-  // Leaves out the keys at either end that a padding mask hides.
-  DEVICE void skip_padding(const AttentionArgs& args) {
-    if (!is_padding_mask(args)) return;
-    KeyRange all{0, 0};
-    UNROLL for (int which = 0; which < BLOCK_HEADS; ++which) {
-      const bool like_first = which > 0 && args.mask_strides.head == 0;
-      readable_[which] = like_first ? readable_[0] : without_padding(args, which);
-      all = all.joined(readable_[which]);
-    }
-    keys = aligned(all);
-  }
-
-  // Those of `keys` that a head's rows see. The others may hold anything, and must not be read.
-  DEVICE KeyRange readable(int which) const {
-    KeyRange range = readable_[0];
-    UNROLL for (int i = 1; i < BLOCK_HEADS; ++i) range = which == i ? readable_[i] : range;
-    return range;
-  }
-
   Divisor group;
   bool one_step;
   int row_count, first_row;
   unsigned batch, first_head, last_head;
+  KeyRange seen;  // the block's share of the keys that the band leaves to its rows
   KeyRange keys;  // those that the steps cover
-
- private:
-  DEVICE static KeyRange aligned(KeyRange range) {
-    return range.empty() ? KeyRange{0, 0} : KeyRange{range.begin & -kStepAlignment, range.end};
-  }
-
-  DEVICE KeyRange without_padding(const AttentionArgs& args, int which) const {
-    constexpr int kStepReads = ceil_div(NBATCH_FA, 2 * kWarpSize);
-    const MaskElement* row = ::mask_row(args, batch, query_head(which), 0);
-    const int heads = PACK_HEADS ? group.value : 1;
-    return one_step ? trim_shared_padding<kStepReads>(args, row, heads, readable_[which])
-                    : trim_shared_padding(args, row, heads, readable_[which]);
-  }
-
-  KeyRange readable_[BLOCK_HEADS];
 };
