@@ -129,11 +129,12 @@ class Consumer {
     share.mask(args_, scores);
   }
 
-  // The assembler moves a wait as early as it can, ahead of most exponentials. It does not move it
-  // across a loop, so this waits once more for values that have long arrived.
+  // The assembler moves a wait as early as it can, ahead of most exponentials. The softmax of
+  // plain scores ends in a branch, which holds it back. Otherwise a loop has to, so this waits once
+  // more for values that have long arrived.
   DEVICE void finish_values_after(Scores& scores) {
     sm90a::pin(scores);
-    pv_.await_values();
+    if (kScaledScores) pv_.await_values();
     pv_.finish(output_);
   }
 

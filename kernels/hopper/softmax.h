@@ -23,14 +23,14 @@ class Softmax {
       maximum_[half] = row_maximum(scores, half);
       sum_[half] = 0;
     }
-    choose_offsets(scores);
-    exponentiate(scores);
+    exponentiate(scores, choose_offsets());
   }
 
   // The same for later scores. Returns whether the output so far needs `rescale`. The maxima are
   // kept for as long as no score passes them by kSlack, which saves 5-12% of the whole time.
   DEVICE bool step(Scores& scores) {
-    const bool rises = gpu::warp_any(unsettled_ | passes_limit(scores));
+    const bool rises = gpu::warp_any(passes_limit(scores));
+    bool large_offset = false;
     if (rises) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const float old = maximum_[half];
@@ -38,9 +38,9 @@ class Softmax {
         factor_[half] = gpu::exp2((old - finite_maximum(half)) * to_log2());
         sum_[half] *= factor_[half];
       }
-      choose_offsets(scores);
+      large_offset = choose_offsets();
     }
-    exponentiate(scores);
+    exponentiate(scores, large_offset);
     return rises;
   }
 
@@ -72,19 +72,10 @@ class Softmax {
     return gpu::max(largest, gpu::shuffle_xor(largest, 2));
   }
 
-  // One FMA scales a plain score and takes the offset away. Where an offset is too large for that,
-  // the warp subtracts its maxima from the scores first, and does so again at every step.
-  DEVICE void choose_offsets(Scores& scores) {
-    bool large = false;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      offset_[half] = finite_maximum(half) * (kScaledScores ? 1.0f : to_log2());
-      large |= !kScaledScores && gpu::abs(offset_[half]) > kLargestOffset;
-    }
-    unsettled_ = large | (maximum_[0] == minus_infinity()) | (maximum_[1] == minus_infinity());
-    if (!kScaledScores && gpu::warp_any(large)) {
-      UNROLL for (int i = 0; i < kKeys / 2; ++i) scores[i] -= finite_maximum(half_of(i));
-      offset_[0] = offset_[1] = 0;
-    }
+  // Returns whether one of the thread's offsets is too large to use, as that of an empty row is.
+  DEVICE bool choose_offsets() {
+    UNROLL for (int half = 0; half < 2; ++half) offset_[half] = maximum_[half] * to_log2();
+    return gpu::max(gpu::abs(offset_[0]), gpu::abs(offset_[1])) > kLargestOffset;
   }
 
   // Against a value that is not negative, floats compare as their bits do, and integers have a
@@ -97,25 +88,37 @@ class Softmax {
         largest =
             sm90a::max_of_three(largest, gpu::to_bits(scores[i]), gpu::to_bits(scores[i + 1]));
       }
-      passes |= exponent(gpu::from_bits(largest), half) > kSlack;
+      passes |= excess(gpu::from_bits(largest), half) > kSlack;
     }
     return passes;
   }
 
-  // A bias may be the most negative finite value, which must not be scaled before the subtraction.
-  DEVICE float exponent(float score, int half) const {
-    return kScaledScores ? (score - offset_[half]) * kLog2E
-                         : gpu::fma(score, to_log2(), -offset_[half]);
+  // One FMA scales a score and takes the offset away. Where that would round too much, the maximum
+  // is subtracted first. So it always is from a bias, which may be the most negative finite value.
+  DEVICE void exponentiate(Scores& scores, bool large_offset) {
+    if (kScaledScores || gpu::warp_any(large_offset)) {
+      sum_powers(scores,
+                 [&](float score, int half) { return (score - finite_maximum(half)) * to_log2(); });
+      offset_[0] = offset_[1] = minus_infinity();  // so that the next step passes the limit
+    } else {
+      sum_powers(scores, [&](float score, int half) { return excess(score, half); });
+    }
   }
 
-  DEVICE void exponentiate(Scores& scores) {
+  template <class Exponent>
+  DEVICE void sum_powers(Scores& scores, Exponent exponent) {
     UNROLL for (int i = 0; i < kKeys / 2; ++i) {
       scores[i] = gpu::exp2(exponent(scores[i], half_of(i)));
       sum_[half_of(i)] += scores[i];
     }
   }
 
+  // How far a score lies above its row's maximum, in log2 units.
+  DEVICE float excess(float score, int half) const {
+    return kScaledScores ? (score - maximum_[half]) * kLog2E
+                         : gpu::fma(score, to_log2(), -offset_[half]);
+  }
+
   const AttentionArgs& args_;
   float maximum_[2], offset_[2], sum_[2], factor_[2];
-  bool unsettled_;  // an offset does not stand for its row's maximum, so the next step chooses anew
 };
