@@ -20,25 +20,27 @@ class Softmax {
   // Turns a tile's first scores into probabilities, in place.
   DEVICE void start(Scores& scores) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      set_maximum(half, row_maximum(scores, half));
+      maximum_[half] = row_maximum(scores, half);
       sum_[half] = 0;
     }
-    exponentiate(scores);
+    exponentiate(scores, choose_offsets());
   }
 
   // The same for later scores. Returns whether the output so far needs `rescale`. The maxima are
   // kept for as long as no score passes them by kSlack, which saves 5-12% of the whole time.
   DEVICE bool step(Scores& scores) {
     const bool rises = gpu::warp_any(passes_limit(scores));
+    bool large_offset = false;
     if (rises) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const float old = maximum_[half];
-        set_maximum(half, gpu::max(old, row_maximum(scores, half)));
-        factor_[half] = gpu::exp2(exponent(kScaledScores ? old : log2_units(old), half, 1.0f));
+        maximum_[half] = gpu::max(old, row_maximum(scores, half));
+        factor_[half] = gpu::exp2((old - finite_maximum(half)) * to_log2());
         sum_[half] *= factor_[half];
       }
+      large_offset = choose_offsets();
     }
-    exponentiate(scores);
+    exponentiate(scores, large_offset);
     return rises;
   }
 
@@ -49,9 +51,15 @@ class Softmax {
  private:
   // A maximum may lag this far behind, in log2 units, without harm to 16-bit probabilities.
   static constexpr float kSlack = 8.0f;
+  // An offset is rounded, and its error multiplies the probabilities. Up to here that is 1 + 1e-5.
+  static constexpr float kLargestOffset = 256.0f;
 
   DEVICE float to_log2() const { return kScaledScores ? kLog2E : args_.scale * kLog2E; }
-  DEVICE float log2_units(float score) const { return sm90a::rounded_product(score, to_log2()); }
+
+  // A row that has seen no key has only scores of -inf, which weigh 0 against any finite maximum.
+  DEVICE float finite_maximum(int half) const {
+    return maximum_[half] == minus_infinity() ? 0.0f : maximum_[half];
+  }
 
   DEVICE static float row_maximum(const Scores& scores, int half) {
     float even = scores[2 * half], odd = scores[2 * half + 1];
@@ -64,10 +72,10 @@ class Softmax {
     return gpu::max(largest, gpu::shuffle_xor(largest, 2));
   }
 
-  DEVICE void set_maximum(int half, float maximum) {
-    maximum_[half] = maximum;
-    const float finite = maximum == minus_infinity() ? 0.0f : maximum;
-    offset_[half] = kScaledScores ? finite : log2_units(finite);
+  // Returns whether one of the thread's offsets is too large to use, as that of an empty row is.
+  DEVICE bool choose_offsets() {
+    UNROLL for (int half = 0; half < 2; ++half) offset_[half] = maximum_[half] * to_log2();
+    return gpu::max(gpu::abs(offset_[0]), gpu::abs(offset_[1])) > kLargestOffset;
   }
 
   // Against a value that is not negative, floats compare as their bits do, and integers have a
@@ -80,22 +88,35 @@ class Softmax {
         largest =
             sm90a::max_of_three(largest, gpu::to_bits(scores[i]), gpu::to_bits(scores[i + 1]));
       }
-      passes |= (gpu::from_bits(largest) - maximum_[half]) * to_log2() > kSlack;
+      passes |= excess(gpu::from_bits(largest), half) > kSlack;
     }
     return passes;
   }
 
-  // A bias may be the most negative finite value, which must not be scaled before the subtraction.
-  DEVICE float exponent(float score, int half, float plain_scale) const {
-    return kScaledScores ? (score - offset_[half]) * kLog2E
-                         : gpu::fma(score, plain_scale, -offset_[half]);
+  // One FMA scales a score and takes the offset away. Where that would round too much, the maximum
+  // is subtracted first. So it always is from a bias, which may be the most negative finite value.
+  DEVICE void exponentiate(Scores& scores, bool large_offset) {
+    if (kScaledScores || gpu::warp_any(large_offset)) {
+      sum_powers(scores,
+                 [&](float score, int half) { return (score - finite_maximum(half)) * to_log2(); });
+      offset_[0] = offset_[1] = minus_infinity();  // so that the next step passes the limit
+    } else {
+      sum_powers(scores, [&](float score, int half) { return excess(score, half); });
+    }
   }
 
-  DEVICE void exponentiate(Scores& scores) {
+  template <class Exponent>
+  DEVICE void sum_powers(Scores& scores, Exponent exponent) {
     UNROLL for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = gpu::exp2(exponent(scores[i], half_of(i), to_log2()));
+      scores[i] = gpu::exp2(exponent(scores[i], half_of(i)));
       sum_[half_of(i)] += scores[i];
     }
+  }
+
+  // How far a score lies above its row's maximum, in log2 units.
+  DEVICE float excess(float score, int half) const {
+    return kScaledScores ? (score - maximum_[half]) * kLog2E
+                         : gpu::fma(score, to_log2(), -offset_[half]);
   }
 
   const AttentionArgs& args_;

@@ -67,10 +67,18 @@ struct Work {
     last_head = (PACK_HEADS ? args.kv_heads : args.heads) - 1;
     first_row = ((gpu::grid_x() - 1 - gpu::block_x()) >> shift) * TILE_Q;
 
-    keys = aligned(keys_seen_by_any(args, query(0).row, nearest_query(TILE_Q - 1).row));
+    seen = keys_seen_by_any(args, query(0).row, nearest_query(TILE_Q - 1).row);
+    cover(seen);
     if (one_step) return;
     keys.begin += split() * schedule.split_keys;
     keys.end = keys.begin + lesser(keys.end - keys.begin, schedule.split_keys);
+    seen = seen.within(keys);
+  }
+
+  // Sets the keys of the steps. With a mask they begin on a multiple of 16, for its wide reads.
+  DEVICE void cover(KeyRange range) {
+    constexpr int kAlignment = MASK == MASK_NONE ? 1 : 16;
+    keys = range.empty() ? KeyRange{0, 0} : KeyRange{range.begin & -kAlignment, range.end};
   }
 
   DEVICE int split() const { return one_step ? 0 : gpu::block_y(); }
@@ -117,22 +125,10 @@ struct Work {
     return query_rows(mask, args.mask_strides, warp_head())[nearest_query(tile_row)];
   }
 
-  // Leaves out the keys at either end that a mask hides from every row alike.
-  DEVICE void skip_padding(const AttentionArgs& args) {
-    if (MASK == MASK_NONE || args.mask_strides.row != 0) return;
-    if ((BLOCK_HEADS > 1 || (PACK_HEADS && group.value > 1)) && args.mask_strides.head != 0) return;
-    if (one_step || args.kv_len <= NBATCH_FA) return;  // looking costs as much as a step
-    keys = aligned(trim_padding(args, mask_row(args, 0), keys));
-  }
-
   Divisor group;
   bool one_step;
   int row_count, first_row;
   unsigned batch, first_head, last_head;
-  KeyRange keys;  // starts on a multiple of 16, for the mask's wide reads
-
- private:
-  DEVICE static KeyRange aligned(KeyRange range) {
-    return range.empty() ? KeyRange{0, 0} : KeyRange{range.begin & ~15, range.end};
-  }
+  KeyRange seen;  // the block's share of the keys that the band leaves to its rows
+  KeyRange keys;  // those that the steps cover
 };
