@@ -13,6 +13,7 @@ from tuner.core.space import facts
 from tuner.core.workload import read_workload
 from tuner.families.family import Family
 from tuner.runtime import catalog, loading
+from tuner.runtime.errors import require_path
 from tuner.runtime.loading import Recipe
 from tuner.runtime.selection import recipe_for
 
@@ -30,7 +31,7 @@ def preload(workload: str | os.PathLike[str]) -> None:
     backend = open_backend(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
     catalog.refresh()
     recipes: list[Recipe] = []
-    for row in read_workload(os.fspath(workload), on_cpu=not on_gpu):
+    for row in read_workload(require_path("workload", workload), on_cpu=not on_gpu):
         for variant in dict.fromkeys((row.problem.variant(), row.problem.variant(fp32_bias=True))):
             recipes += _tuned(row.problem, variant, backend.device)
             for name in catalog.family_names():

@@ -12,6 +12,7 @@ from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.core.workload import Row, workload_text
 from tuner.runtime import tally
+from tuner.runtime.errors import require_path
 from tuner.runtime.patching import intercepting
 from tuner.store.files import replace_atomically
 
@@ -24,8 +25,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     Each problem is one row, weighted by its calls. Lengths that grow share a few rows.
     """
-    file = Path(path).expanduser().resolve()
-    _require_writable(file)  # now, not after the model has run
+    file = _writable(require_path("path", path))  # now, not after the model has run
     counts: Counter[Problem] = Counter()
     try:
         with tally.counting() as counts, intercepting("record"):
@@ -78,8 +78,14 @@ def _median_row(problems: list[Problem], counts: Mapping[Problem, int]) -> Row:
     return Row(problem, float(calls))
 
 
-def _require_writable(file: Path) -> None:
-    folder = next(parent for parent in file.parents if parent.exists()) if file.name else file
-    if file.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        cause = "it is a folder" if file.is_dir() else f"{folder} is not a writable folder"
+def _writable(path: str) -> Path:
+    try:
+        file = Path(path).expanduser().resolve()
+        folder = next(parent for parent in file.parents if parent.exists()) if file.name else file
+        is_folder = file.is_dir()
+    except (OSError, RuntimeError) as error:  # a name is too long, or `~` stands for nothing
+        raise UsageError(f"cannot record to {path}: {error}") from None
+    if is_folder or not folder.is_dir() or not os.access(folder, os.W_OK):
+        cause = "it is a folder" if is_folder else f"{folder} is not a writable folder"
         raise UsageError(f"cannot record to {file}: {cause}")
+    return file

@@ -11,11 +11,13 @@ from tuner.core.inputs import Inputs
 from tuner.jit.kernel import ALIGNMENT_BYTES, Attend, Kernel, conform
 from tuner.runtime import modes
 from tuner.runtime.call import Call, Result
-from tuner.runtime.errors import ImpossibleCall
+from tuner.runtime.errors import refusing_as_ours
 from tuner.runtime.fallback import by_pytorch
 from tuner.runtime.tensors import is_plain
 
 Route = Callable[[Tensor, Tensor, Tensor, Any], Result]  # query, key, value and mask
+
+_by_pytorch = refusing_as_ours(by_pytorch)
 
 
 def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None) -> Route:
@@ -51,16 +53,6 @@ def with_strides(route: Route, like: Call, strides: tuple[int, ...]) -> Route:
         return output.new_empty_strided(output.shape, strides).copy_(output)
 
     return strided
-
-
-def _by_pytorch(call: Call) -> Result:
-    try:
-        return by_pytorch(call)
-    except RuntimeError as error:
-        # Other classes, such as running out of memory, tell the application something else.
-        if type(error) not in (RuntimeError, NotImplementedError):
-            raise
-        raise ImpossibleCall(f"this call is left to PyTorch, which refuses it: {error}") from error
 
 
 def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:

@@ -1,6 +1,7 @@
 """Chooses what serves a call, tier by tier, and says why."""
 
 import functools
+import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -154,6 +155,11 @@ class _Selector:
             flags += f" --space {shlex.quote(str(family.space.path))}"
             flags += f" --kernel {shlex.quote(family.name)}"
         command = f"python -m tuner --quick {flags}"
+        # A CPU's entries serve only the number of threads that they were tuned with.
+        threads = str(self._device.multiprocessors)
+        usual_threads = os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
+        if self._inputs.query.is_cpu and threads != usual_threads:
+            command = f"OMP_NUM_THREADS={threads} {command}"
         if self._passed_over:
             return f"{self._passed_over[0]}; to tune this call anew, run `{command}`"
         return f"{subject} was measured for this call; to tune it, run `{command}`"

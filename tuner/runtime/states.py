@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from tuner.core.errors import UsageError
+from tuner.runtime.errors import refusing_as_ours
 from tuner.runtime.tensors import require_memory
 
 
+@refusing_as_ours
 def merge_states(
     outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor
 ) -> tuple[Tensor, Tensor]:

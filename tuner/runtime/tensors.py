@@ -1,4 +1,4 @@
-"""Whether a tensor's values lie at its address. `backends/signature.h` asks the same of warm calls."""
+"""Whether a tensor's values lie at its address. For warm calls, `backends/signature.h` asks."""
 
 import torch
 from torch import Tensor
