@@ -31,7 +31,8 @@ from tuner.core.problem import Problem
 from tuner.core.workload import Row, read_workload, workload_text
 from tuner.jit.rotation import Rotation
 from tuner.runtime import catalog
-from tuner.runtime.call import Call, Options
+from tuner.runtime.call import Call
+from tuner.runtime.options import Options
 from tuner.runtime.routes import route_for
 from tuner.runtime.selection import select
 from tuner.store.lookup import lookup_text, read_lookup

@@ -1,8 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
 import tuner
-
 from tests.runtime.answers import assert_right, normal, plain_attention, qkv
 from tuner.core.workload import read_workload
 
@@ -43,6 +43,31 @@ def test_gradients_and_autocast_survive_compiling(device):
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
         output = compiled(tuner.attention, dynamic=False)(*tensors, enable_gqa=True)
     assert_right(output, *(tensor.bfloat16() for tensor in tensors), enable_gqa=True)
+
+
+@pytest.mark.parametrize("number", [np.float64, np.float32, torch.tensor])
+def test_numpy_and_tensor_numbers_compile_and_may_change(device, number):
+    tensors, function = qkv(device=device), compiled(tuner.attention, dynamic=False)
+    for scale, softcap in ((0.25, 4.0), (0.5, 2.0)):
+        output = function(*tensors, scale=number(scale), softcap=number(softcap))
+        assert_right(output, *tensors, scale=scale, softcap=softcap)
+
+
+def test_a_learnt_scale_and_a_numpy_dropout_compile(device):
+    tensors, scale = qkv(device=device), torch.tensor(0.25, device=device, requires_grad=True)
+    function = compiled(tuner.attention, dynamic=False)
+    outputs = (
+        function(*tensors, dropout_p=np.float64(0), scale=scale),
+        plain_attention(*tensors, scale=scale)[0],
+    )
+    gradients = [torch.autograd.grad(output.square().sum(), scale) for output in outputs]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"scale": 10**400}, {"softcap": torch.tensor(-1.0)}])
+def test_a_malformed_call_is_a_value_error_when_compiled(options):
+    with pytest.raises(ValueError, match="must be"):
+        torch.compile(tuner.attention, backend="aot_eager")(*qkv(), **options)
 
 
 @pytest.mark.parametrize("kernel", ["own", "torch"])

@@ -1,5 +1,7 @@
 """`patch` and `record` catch PyTorch's attention however it is reached."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -13,6 +15,7 @@ from tests.runtime.watching import by_pytorch
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.core.workload import parse_shape, read_workload
+from tuner.runtime import catalog
 from tuner.runtime.recording import bucketed
 from tuner.store.tiers import size_distance
 
@@ -67,6 +70,103 @@ def test_patch_keeps_gradients_causal_biases_autocast_and_errors(tuned, device):
     assert_right(narrow, *(tensor.bfloat16() for tensor in short))
 
 
+@pytest.fixture
+def ours_serve(monkeypatch):
+    """As if every problem were tuned, and one of our kernels had won."""
+    monkeypatch.setattr("tuner.runtime.pytorch.usual", lambda call, inputs: None)
+    catalog.forget_routes()
+    yield
+    catalog.forget_routes()
+
+
+@pytest.mark.parametrize("padding", ["none", "right", "holes", "causal", "nested"])
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_an_encoders_fast_path_gives_the_same_rows(
+    ours_serve, device, tmp_path, norm_first, padding
+):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 32, batch_first=True, norm_first=norm_first)
+    encoder = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=not norm_first)
+    encoder, tokens = encoder.to(device).eval(), normal(2, 19, 128, device=device)
+    positions = torch.arange(19, device=device)
+    right = positions >= torch.tensor([[19], [8]], device=device)
+    arguments = {
+        "none": (tokens,),
+        "right": (tokens, None, right),
+        "holes": (tokens, None, right & (positions % 2 == 0)),
+        "causal": (tokens, positions > positions[:, None], right),
+        "nested": (torch.nested.as_nested_tensor([tokens[0], tokens[1, :8]]),),
+    }[padding]
+
+    def encode():
+        return torch.cat(encoder(*arguments).unbind())
+
+    expected, pytorch_served = by_pytorch(encode)
+    assert pytorch_served
+    with tuner.record(tmp_path / "shapes.csv"):
+        assert torch.equal(encode(), expected)
+    [row] = read_workload(tmp_path / "shapes.csv")
+    assert (row.problem.heads, row.problem.q_len, row.weight) == (2, 19, 2)
+    with tuner.patch():
+        output, pytorch_served = by_pytorch(encode)
+    assert not pytorch_served
+    torch.testing.assert_close(output, expected, atol=1e-5, rtol=1e-5)
+
+
+@torch.no_grad()
+def test_patch_leaves_pytorch_the_weights_and_the_subclasses(ours_serve, device):
+    class Tagged(torch.Tensor):
+        pass
+
+    module = torch.nn.MultiheadAttention(128, 2, batch_first=True, device=device).eval()
+    tokens, (query, key, value) = normal(2, 19, 128, device=device), qkv(device=device)
+
+    def run():
+        return *module(tokens, tokens, tokens), sdpa(query, key.as_subclass(Tagged), value)
+
+    with tuner.patch():
+        results = run()
+    assert type(results[-1]) is Tagged
+    torch.testing.assert_close(results, run(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (1, 0, 2)])
+@pytest.mark.parametrize("mask_shape", [None, (19, 19), (4, 19, 19)])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.half, marks=pytest.mark.gpu)])
+def test_a_patched_call_can_be_viewed_as_pytorchs_can(ours_serve, device, dtype, mask_shape, order):
+    sizes, place = (2, 4, 19, 64)[-len(order) :], {"dtype": dtype, "device": device}
+    rows = torch.empty_permuted(sizes, order, **place).copy_(normal(*sizes))
+    tensors = (rows, rows, rows, mask_shape and normal(*mask_shape, **place))
+    tuner.attention(*tensors)  # its route keeps our own layout
+    with tuner.patch():
+        output = sdpa(*tensors)
+    assert output.stride() == sdpa(*tensors).stride()
+    assert_right(output, *tensors)
+
+
+def test_a_block_may_end_while_other_threads_are_in_a_call():
+    script = """if True:
+        import time, torch, tuner
+        from concurrent.futures import ThreadPoolExecutor
+
+        def call():
+            while running:
+                torch.nn.functional.scaled_dot_product_attention(rows, rows, rows)
+
+        rows, running = torch.ones(1, 1, 4, 8), True
+        with ThreadPoolExecutor(3) as pool:
+            callers = [pool.submit(call) for _ in range(3)]
+            for _ in range(60):
+                with tuner.patch():
+                    time.sleep(0.001)
+            running = False
+            for caller in callers:
+                caller.result()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
 def test_an_error_inside_ends_the_patch(tuned, device):
     with pytest.raises(KeyError), tuner.patch():
         raise KeyError
@@ -105,7 +205,7 @@ def test_record_keeps_an_old_file_when_it_has_nothing_and_writes_when_interrupte
     assert read_workload(path) == [parse_shape(SHAPE)]
 
 
-@pytest.mark.parametrize("name", ["", "file/shapes.csv"])
+@pytest.mark.parametrize("name", ["", "file/shapes.csv", pytest.param("x" * 300, id="long")])
 def test_record_refuses_a_bad_path_before_the_model_runs(tmp_path, name):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="cannot record to"), tuner.record(tmp_path / name):

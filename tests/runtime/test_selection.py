@@ -1,5 +1,6 @@
 """Which kernel serves a call. The entries are written by hand; the kernels are real."""
 
+import shlex
 import subprocess
 import sys
 
@@ -34,13 +35,32 @@ def operators(function):
     return by_pytorch(function)[1]
 
 
-def test_untuned_is_pytorch_and_names_the_command_that_tunes_it():
+@pytest.fixture(params=[0, 1], ids=["usual threads", "other threads"])
+def threads(request):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(usual + request.param)
+    yield
+    torch.set_num_threads(usual)
+
+
+def test_untuned_is_pytorch_and_names_the_command_that_tunes_it(threads):
     explanation = served(is_causal=True)
     assert (explanation.kernel, explanation.source) == ("torch", "untuned")
-    words = explanation.reason.split("`")[1].split()
-    assert words[:3] == ["python", "-m", "tuner"]
-    subprocess.run([sys.executable, *words[1:], "--trials", "1"], check=True)
+    command = explanation.reason.split("`")[1].replace("python", shlex.quote(sys.executable), 1)
+    subprocess.run(f"{command} --trials 1", shell=True, check=True)
     assert served(is_causal=True).source == "exact"
+
+
+@pytest.mark.parametrize("kernel", [None, "own", "torch"])
+def test_no_command_is_advised_for_a_call_that_no_family_serves(kernel):
+    explanation = served(*qkv(head_dim=512), kernel=kernel)
+    assert explanation.source == "unsupported"
+    assert "above 256" in explanation.reason
+
+
+def test_a_reason_gives_a_terminal_no_command(results):
+    write_lookup(results / "\x1b[2J.json", entry(SHAPE))
+    assert served().reason.endswith(r"\x1b[2J.json")
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,15 @@ def test_stacked_tensors_keep_their_dtype_and_give_finite_gradients():
 
 @pytest.mark.parametrize(
     ("outputs", "lses"),
-    [([], []), ([normal(3, 8)] * 2, [normal(3)]), ([normal(3, 8)], [normal(8)])],
+    [
+        ([], []),
+        ([normal(3, 8)] * 2, [normal(3)]),
+        ([normal(3, 8)], [normal(8)]),
+        (None, None),
+        ([normal(3, 8)], [0.0]),
+        ([normal(3, 8).to_sparse()], [normal(3)]),
+        ([normal(3, 8)], [normal(3, device="meta")]),
+    ],
 )
 def test_parts_that_do_not_match_are_refused(outputs, lses):
     with pytest.raises(UsageError, match="merge_states needs"):

@@ -2,7 +2,8 @@
 
 import torch
 
-_ATTENTION = ("aten::_scaled_dot_product", "aten::_native_multi_head", "aten::_transformer_encoder")
+# The second begins the attention inside the fast path of `nn.MultiheadAttention`.
+_ATTENTION = ("aten::_scaled_dot_product", "aten::_transform_bias_rescale_qkv")
 
 
 def by_pytorch(function):

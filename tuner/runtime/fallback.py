@@ -58,7 +58,7 @@ def by_pytorch(call: Call) -> Result:
     if isinstance(scale := call.options.scale, Tensor) and _pytorch_copes(call):
         # PyTorch's attention takes only a number.
         call = replace(call, query=call.query * scale, options=replace(call.options, scale=1.0))
-    if attend := one_call(call, _is_grouped(call)):
+    if (attend := one_call(call, _is_grouped(call))) is not None:
         return attend(call.query, call.key, call.value, call.mask)
     if call.nested:
         raise UsageError("nested tensors take only the arguments that PyTorch's attention has")

@@ -18,6 +18,7 @@ Window = tuple[int | None, int | None]
 
 # A longer reach hides no key, and would overflow PyTorch's integers or a workload's numbers.
 _MAX_REACH = 2**53
+_MAX_WHOLE = int(sys.float_info.max)
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ def _number(name: str, value: Any) -> float | Tensor:
             raise UsageError(f"{name} must be one number, not a tensor {list(value.shape)}")
         tensors.require_memory(name, value)
         if modes.tracing() or modes.needs_gradient([value]):
-            return value.reshape(())
+            return value.reshape(()) if value.ndim else value
+    if isinstance(value, int) and abs(value) > _MAX_WHOLE:  # dynamo cannot catch an overflow
+        raise UsageError(f"{name} must be a number that fits a float")
     try:
         number = value.item() if isinstance(value, (Tensor, np.generic)) else value
         if isinstance(number, complex) and not number.imag:
