@@ -58,7 +58,7 @@ def sanitize(tool: str, name: str, configs: int, seed: int) -> bool:
 
 def launch_sample(name: str, configs: int, seed: int) -> bool:
     """Inputs and references stay on the CPU, so the tool sees no kernel but ours."""
-    from tests.samples import random_case, random_config, random_variant
+    from tests.samples import random_case, random_config, random_padded_case, random_variant
     from tuner.backends import open_backend
     from tuner.core.problem import Problem
     from tuner.families import built_in
@@ -80,7 +80,8 @@ def launch_sample(name: str, configs: int, seed: int) -> bool:
         builds = [builder.submit(family.source(*choice, device)) for choice in sample]
         for (variant, config), build in zip(sample, builds, strict=True):
             kernel = Kernel(backend, family, variant, config, build.result())
-            for case in (random_case(chooser, variant) for _ in range(3)):
+            for draw in (random_case, random_case, random_padded_case):
+                case = draw(chooser, variant)
                 on_gpu = {
                     field: tensor.to(backend.torch_device)
                     for field in ("query", "key", "value", "mask")

@@ -8,9 +8,11 @@ from tuner.core.inputs import random_inputs
 from tuner.core.problem import CHOICES, Problem, Variant
 from tuner.jit.cases import Case
 from tuner.jit.check import check
+from tuner.jit.extremes import with_nan_in_padding
 
 _HEAD_DIMS = (8, 16, 32, 32, 40, 64, 64, 72, 96, 128, 136, 256)
 _LENGTHS = (1, 2, 7, 16, 43, 64, 65, 100, 128, 191)
+_MASK_SHAPES = ("bhqk", "bhqk", "b11k", "bh1k", "11qk", "bhq1")
 
 
 def random_variant(chooser, family, device, dtype):
@@ -39,6 +41,17 @@ def random_config(chooser, family, variant, device):
 
 def random_case(chooser, variant, device="cpu"):
     """A small problem with peaked scores, in which a skipped or misplaced key shows."""
+    inputs = _random_inputs(chooser, variant, device)
+    return Case(str(inputs.problem), replace(inputs, scale=4 * inputs.scale))
+
+
+def random_padded_case(chooser, variant, device="cpu"):
+    """One whose keys and values hold NaN wherever padding or the band hides them."""
+    inputs, answer = with_nan_in_padding(_random_inputs(chooser, variant, device, ["b11k", "bh1k"]))
+    return Case(f"{inputs.problem} with NaN in its padding", inputs, answer=answer)
+
+
+def _random_inputs(chooser, variant, device, mask_shapes=_MASK_SHAPES):
     kv_heads = chooser.randint(1, 2)
     problem = Problem(
         batch=chooser.randint(1, 2),
@@ -52,15 +65,14 @@ def random_case(chooser, variant, device="cpu"):
         causal=chooser.random() < 0.4,
         align=chooser.choice(CHOICES["align"]),
         mask=variant.mask.removesuffix("_fp32"),
-        mask_shape=chooser.choice(["bhqk", "bhqk", "b11k", "bh1k", "11qk", "bhq1"]),
+        mask_shape=chooser.choice(mask_shapes),
         window_left=chooser.choice([None, None, None, None, chooser.randint(0, 90)]),
         window_right=chooser.choice([None, None, None, None, chooser.randint(0, 90)]),
         softcap=8.0 if variant.softcap else None,
         layout=chooser.choice(CHOICES["layout"]),
     )
     seed, fp32_bias = chooser.randrange(2**31), variant.mask == "bias_fp32"
-    inputs = random_inputs(problem, torch.device(device), seed, fp32_bias)
-    return Case(str(problem), replace(inputs, scale=4 * inputs.scale))
+    return random_inputs(problem, torch.device(device), seed, fp32_bias)
 
 
 def biased(q_len, kv_len, **more):

@@ -8,7 +8,7 @@ import pytest
 from tests import devices
 from tests.emulator.emulator import Emulator
 from tests.emulator.layouts import layouts_of
-from tests.samples import random_case, random_config, random_variant
+from tests.samples import random_case, random_config, random_padded_case, random_variant
 from tuner.core.problem import DTYPE_BYTES
 from tuner.families import built_in
 from tuner.jit.cases import awkward_cases
@@ -63,6 +63,14 @@ def build_on_all_cores(request):
 def test_a_random_config_is_right_on_random_shapes(sample):
     kernel = Emulator(sample.device).kernel(*sample.draw())
     verdict = check(kernel, sample.cases(kernel.variant))
+    assert verdict.fault is None, (kernel.variant, kernel.config)
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_a_random_config_keeps_nan_in_padding_out(sample):
+    kernel = Emulator(sample.device).kernel(*sample.draw())
+    chooser = random.Random(f"padding of {sample}")
+    verdict = check(kernel, [random_padded_case(chooser, kernel.variant) for _ in range(2)])
     assert verdict.fault is None, (kernel.variant, kernel.config)
 
 

@@ -10,8 +10,9 @@ from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem, Variant
 from tuner.families import built_in
 from tuner.jit.build import Builder
-from tuner.jit.cases import real_cases
-from tuner.jit.check import check_fully
+from tuner.jit.cases import Case, real_cases
+from tuner.jit.check import check, check_fully
+from tuner.jit.extremes import with_nan_in_padding
 from tuner.jit.kernel import Kernel
 
 HOPPER = built_in("hopper")
@@ -85,6 +86,10 @@ def test_random_legal_configs_pass_the_check():
         for problem, config, build in builds:
             kernel = Kernel(backend, HOPPER, problem.variant(), config, build.result())
             verdict = check_fully(kernel, real_cases(random_inputs(problem, backend.torch_device)))
+            assert verdict.fault is None, (problem, config)
+            padded = replace(problem, mask_shape="bh1k")
+            inputs, answer = with_nan_in_padding(random_inputs(padded, backend.torch_device))
+            verdict = check(kernel, [Case("NaN in padding", inputs, answer=answer)])
             assert verdict.fault is None, (problem, config)
 
 

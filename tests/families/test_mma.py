@@ -11,7 +11,14 @@ from hypothesis import strategies as st
 
 from tests.devices import A100, GTX_1650_TI, H100, MI300X, RTX_4090, RX_7900_XTX, T4, V100
 from tests.emulator.emulator import Emulator
-from tests.samples import assert_passes, biased, random_case, random_config, random_variant
+from tests.samples import (
+    assert_passes,
+    biased,
+    random_case,
+    random_config,
+    random_padded_case,
+    random_variant,
+)
 from tuner.backends import open_backend
 from tuner.core.config import Config
 from tuner.core.inputs import random_inputs
@@ -227,6 +234,7 @@ def test_random_configs_are_right_on_the_card(card, dtype):
         builds = [builder.submit(FAMILY.source(*draw, card.device)) for draw in draws]
         for (variant, config), built in zip(draws, builds, strict=True):
             cases = [random_case(chooser, variant, "cuda") for _ in range(6)]
+            cases += [random_padded_case(chooser, variant, "cuda") for _ in range(3)]
             verdict = check(Kernel(card, FAMILY, variant, config, built.result()), cases)
             assert verdict.fault is None, (variant, config)
 

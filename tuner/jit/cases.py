@@ -93,7 +93,7 @@ _SHORT_CACHE = {"mask_shape": "bh1k", "window_left": 44, "align": "bottom_right"
 _PROMPTS = {"mask_shape": "b11k", "causal": True}
 _EXTREME = {
     _Awkward("huge scores", (1, 2, 1, 28, 300), {}): with_huge_scores,
-    _Awkward("NaN around a short cache", (3, 4, 2, 1, 48), _SHORT_CACHE): with_nan_in_padding,
+    _Awkward("NaN around a short cache", (3, 6, 2, 1, 48), _SHORT_CACHE): with_nan_in_padding,
     _Awkward("NaN around padded prompts", (5, 1, 1, 150, 200), _PROMPTS): with_nan_in_padding,
 }
 
