@@ -68,8 +68,8 @@ class Call:
         for number in (self.options.scale, self.options.softcap):
             if isinstance(number, Tensor) and not (modes.tracing() or number.is_meta):
                 number = number.item()
-            sized = isinstance(number, float) and 0 < abs(number) < math.inf
-            if sized and not 1 / _MAX_FACTOR <= abs(number) <= _MAX_FACTOR:  # type: ignore[arg-type]
+            size = abs(number) if isinstance(number, float) else 1.0
+            if 0 < size < 1 / _MAX_FACTOR or _MAX_FACTOR < size < math.inf:
                 return True
         return False
 

@@ -12,6 +12,8 @@ from tuner.runtime.tensors import PLAIN_TYPES, require_memory
 
 any_autocast = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast  # a tenth of the cost of `torch.autocast`
+function_mode = torch._C._is_torch_function_mode_enabled  # as after `torch.set_default_device`
+without_function_modes = torch._C.DisableTorchFunction
 
 _functorch_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack

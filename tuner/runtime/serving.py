@@ -32,7 +32,11 @@ def serve(
     With `pytorch_layout` the output has the strides that PyTorch's attention would give it.
     """
     try:
-        described = _read_signature(query, key, value, mask, options)
+        if modes.function_mode():  # it would be shown each attribute that is read, at 2 us apiece
+            with modes.without_function_modes():
+                described = _read_signature(query, key, value, mask, options)
+        else:
+            described = _read_signature(query, key, value, mask, options)
         # All that a route depends on.
         signature: object = described and (
             described,
