@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Protocol
 from tuner.core.errors import TunerError
 from tuner.core.paths import shipped
 
-_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:"([^"]+)"|<([^>\n]+)>)', re.MULTILINE)
 
 
 class CompileError(TunerError):
@@ -51,25 +52,28 @@ class Binary:
 
 
 class Compiler(Protocol):
-    """A module with these two functions. `build` may kill its process, so children call it."""
+    """A module with these functions. `build` may kill its process, so children call it."""
 
     def version(self) -> str:
         """Such as `nvrtc 13.0`. Raises TunerError, with the mend, if the compiler is missing."""
+
+    def users_flags(self) -> list[str]:
+        """Those that the environment adds to every build. It needs no compiler to answer."""
 
     def build(self, source: Source) -> Binary: ...
 
 
 def source_files(path: Path) -> dict[Path, bytes]:
-    """The file and all that it includes in quotes, in a fixed order."""
+    """The file and all that it includes, the system's headers aside, in a fixed order."""
     files: dict[Path, bytes] = {}
     pending = [path.resolve()]
     while pending:
         if (current := pending.pop()) in files:
             continue
         files[current] = current.read_bytes()
-        for name in _INCLUDE.findall(files[current]):
-            folders = (current.parent, path.parent, shipped("kernels"))
-            places = [folder / name.decode() for folder in folders]
+        for quoted, bracketed in _INCLUDE.findall(files[current]):
+            folders = [current.parent] * bool(quoted) + [path.parent, shipped("kernels")]
+            places = [folder / os.fsdecode(quoted or bracketed) for folder in folders]
             pending += [place.resolve() for place in places if place.is_file()][:1]
     return files
 

@@ -1,7 +1,9 @@
 """The CPU: its facts, and loading, calling and timing shared libraries."""
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import re
@@ -20,6 +22,9 @@ from tuner.core.device import Device
 _AVX2 = {"avx2", "fma", "f16c", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2}
+_OMP_PAUSE_SOFT = 1
+
+_loads = itertools.count(1)
 
 
 class CpuBackend:
@@ -28,12 +33,15 @@ class CpuBackend:
         self.torch_device = torch.device("cpu")
 
     def load(self, code: bytes) -> ctypes.CDLL:
-        # A file in memory needs no writable folder. It stays open, because the loader would take
-        # a later file with the same number for this one.
-        descriptor = os.memfd_create("attention-kernel")
-        with os.fdopen(descriptor, "wb", closefd=False) as file:
+        # A file in memory needs no writable folder. The loader knows a library by its path, and
+        # descriptors' numbers come round again, so each load spells the path in a way of its own.
+        detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+        with os.fdopen(os.memfd_create("attention-kernel"), "wb") as file:
             file.write(code)
-        return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            file.flush()
+            library = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+        _end_openmp_threads_at_forks()
+        return library
 
     def prepare(self, module: ctypes.CDLL, plan: Plan, arguments: Arguments) -> Launcher:
         launches = [
@@ -66,6 +74,14 @@ class CpuBackend:
 
     def free_bytes(self) -> int:
         return 1024 * int(_field("/proc/meminfo", "MemAvailable").split()[0])
+
+
+@functools.cache
+def _end_openmp_threads_at_forks() -> None:
+    """In a fork, GNU OpenMP would wait for ever for its threads. It starts new ones on demand."""
+    with contextlib.suppress(OSError, AttributeError):  # another OpenMP, or one before GCC 9
+        pause = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all
+        os.register_at_fork(before=functools.partial(pause, _OMP_PAUSE_SOFT))
 
 
 @functools.cache

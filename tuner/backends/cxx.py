@@ -1,11 +1,13 @@
 """Compiles CPU kernels with the system's C++ compiler, driven by ninja."""
 
 import functools
+import itertools
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
@@ -23,20 +25,38 @@ _ARCH_FLAGS = {
     "sse2": (),
     "neon": (),
 }
-# Only in the console pool does the compiler stay in our process group, and so die with us.
+# The command comes in a variable, since ninja's syntax cannot spell every path. In the console
+# pool the compiler stays in our process group, and its output comes before ninja's own.
 _NINJA_FILE = """\
 rule compile
-  command = {command} -o $out 2>&1
+  command = eval "$$COMPILE" -o $out 2>&1
   description = compiling
   pool = console
 build kernel.so: compile
 """
 
 
-@functools.cache
 def version() -> str:
-    answer = subprocess.run([_compiler(), "--version"], capture_output=True, text=True, check=False)
-    return answer.stdout.partition("\n")[0]
+    """Empty if the program does not answer, as a launcher does whose compiler is missing."""
+    return _version(compiler())
+
+
+def users_flags() -> list[str]:
+    return list(itertools.dropwhile(lambda word: not word.startswith("-"), _chosen()))
+
+
+def compiler() -> tuple[str, ...]:
+    """The first words of a command: CXX, which may hold a launcher and flags, or the system's."""
+    chosen = _chosen()
+    for words in (chosen, ["c++"], ["g++"], ["clang++"]):
+        if words and (program := shutil.which(words[0])):
+            if chosen and words is not chosen:
+                message = f"attention-tuner: CXX={chosen[0]!r} was not found; using {program}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            # It runs in another folder, where a relative path would not be found.
+            rest = (_absolute(word) if _is_program(word) else word for word in words[1:])
+            return _absolute(program), *rest
+    raise TunerError("no C++ compiler was found; install one, as with `apt install g++`")
 
 
 def flags(source: Source) -> list[str]:
@@ -47,21 +67,50 @@ def flags(source: Source) -> list[str]:
 def build(source: Source) -> Binary:
     import ninja
 
-    command = [_compiler(), *flags(source), *_LIBRARY_FLAGS, str(source.path)]
+    command = shlex.join([*compiler(), *flags(source), *_LIBRARY_FLAGS, str(source.path)])
     with tempfile.TemporaryDirectory(prefix="attention-tuner-") as folder:
-        script = _NINJA_FILE.format(command=ninja.escape(shlex.join(command)))
-        Path(folder, "build.ninja").write_text(script)
+        Path(folder, "build.ninja").write_bytes(_NINJA_FILE.encode())
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-        result = subprocess.run([program], cwd=folder, capture_output=True, text=True, check=False)
-        if result.returncode and "-lomp" in result.stdout:
+        status, log = _run([program], folder, COMPILE=command)
+        if status and "-lomp" in log:
             raise CompileError("clang++ lacks OpenMP; install it, as with `apt install libomp-dev`")
-        if result.returncode:
-            raise CompileError(first_errors(result.stdout.partition("FAILED: ")[0]))
+        if status:
+            raise CompileError(first_errors(log.partition("FAILED: ")[0]))
         return Binary(Path(folder, "kernel.so").read_bytes(), Resources())
 
 
-def _compiler() -> str:
-    for name in (os.environ.get("CXX"), "c++", "g++", "clang++"):
-        if name and (path := shutil.which(name)):
-            return path
-    raise TunerError("no C++ compiler was found; install one, as with `apt install g++`")
+def _chosen() -> list[str]:
+    text = os.environ.get("CXX", "")
+    try:
+        return [text] if shutil.which(text) else shlex.split(text)
+    except ValueError:  # a quote that is never closed
+        return [text]
+
+
+def _is_program(word: str) -> bool:
+    return "/" in word and shutil.which(word) is not None
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).absolute())
+
+
+@functools.cache
+def _version(words: tuple[str, ...]) -> str:
+    try:
+        return _run([*words, "--version"])[1].partition("\n")[0]
+    except OSError as error:
+        raise TunerError(f"{words[0]} cannot be run ({error.strerror}); set CXX") from None
+
+
+def _run(words: list[str], folder: str | None = None, **variables: str) -> tuple[int, str]:
+    environment = os.environ | variables | {"LC_ALL": "C"}  # errors are found by English words
+    done = subprocess.run(
+        words,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        check=False,
+    )
+    return done.returncode, done.stdout.decode(errors="replace")

@@ -5,13 +5,14 @@ An architecture that it does not know, or another architecture's builtin, kills 
 
 import ctypes
 import functools
+import os
 import re
 import subprocess
-import sys
 
 from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
 from tuner.backends.rocm import find_library
 from tuner.core.errors import TunerError
+from tuner.core.interpreter import python_command
 
 _OPTIONS = ("-std=c++17", "-O3", "-Rpass-analysis=kernel-resource-usage")
 # hiprtcVersion says 9.0 in every release, so the runtime beside it is asked.
@@ -20,7 +21,7 @@ import ctypes, sys
 hiprtc, runtime = map(ctypes.CDLL, sys.argv[1:])
 number = ctypes.c_int()
 status = runtime.hipRuntimeGetVersion(ctypes.byref(number))
-sys.exit(f"hipRuntimeGetVersion: error {status}") if status else print(number.value)
+sys.exit(f"hipRuntimeGetVersion: error {status}") if status else print("version", number.value)
 """
 
 
@@ -28,14 +29,19 @@ sys.exit(f"hipRuntimeGetVersion: error {status}") if status else print(number.va
 def version() -> str:
     # In a process of its own: this one may hold an older C++ library than ROCm was built for.
     libraries = [find_library(name) for name in ("hiprtc", "amdhip64")]
-    command = [sys.executable, "-I", "-S", "-c", _PRINT_VERSION, *libraries]
-    answer = subprocess.run(command, capture_output=True, text=True, check=False)
-    if answer.returncode:
-        cause = answer.stderr.strip().rpartition("\n")[2]
+    command = [*python_command("-S"), "-c", _PRINT_VERSION, *libraries]
+    answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    # The exit status is lost where the application ignores SIGCHLD.
+    if not (number := re.search(rb"^version (\d+)", answer.stdout, re.MULTILINE)):
+        cause = answer.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise TunerError(f"hiprtc cannot be loaded ({cause}); reinstall PyTorch's ROCm wheel")
-    major, rest = divmod(int(answer.stdout.split()[-1]), 10_000_000)
+    major, rest = divmod(int(number[1]), 10_000_000)
     minor, patch = divmod(rest, 100_000)
     return f"hiprtc {major}.{minor}.{patch}"
+
+
+def users_flags() -> list[str]:
+    return os.environ.get("HIPRTC_COMPILE_OPTIONS_APPEND", "").split()
 
 
 def build(source: Source) -> Binary:
@@ -48,9 +54,9 @@ def build(source: Source) -> Binary:
         hiprtc[f"hiprtcGet{what}"](program, buffer)
         return buffer.raw
 
-    words = [word.encode() for word in (f"--offload-arch={source.arch}", *_OPTIONS, *source.flags)]
+    words = [*map(os.fsencode, (f"--offload-arch={source.arch}", *_OPTIONS, *source.flags))]
     options = (ctypes.c_char_p * len(words))(*words)
-    text, name = source.path.read_bytes(), source.path.name.encode()
+    text, name = source.path.read_bytes(), os.fsencode(source.path.name)
     program = ctypes.c_void_p()
     if status := hiprtc.hiprtcCreateProgram(ctypes.byref(program), text, name, 0, None, None):
         raise CompileError(f"hiprtc refused {source.path.name} (error {status})")

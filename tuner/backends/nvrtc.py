@@ -1,6 +1,7 @@
 """Compiles CUDA with the NVRTC that PyTorch's wheels bring. It needs no GPU and no toolkit."""
 
 import functools
+import os
 import re
 from typing import Any
 
@@ -22,6 +23,10 @@ def version() -> str:
     return f"nvrtc {major}.{minor}"
 
 
+def users_flags() -> list[str]:
+    return []
+
+
 def build(source: Source) -> Binary:
     from cuda.bindings import nvrtc
 
@@ -34,10 +39,10 @@ def build(source: Source) -> Binary:
     options += source.flags
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache logs no registers or spills
-    text, name = source.path.read_bytes(), source.path.name.encode()
+    text, name = source.path.read_bytes(), os.fsencode(source.path.name)
     _, program = nvrtc.nvrtcCreateProgram(text, name, 0, [], [])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(os.fsencode, options)])
         raw_log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         log = raw_log.decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

@@ -9,15 +9,32 @@ from typing import Self
 
 from tuner.backends import compiler_for
 from tuner.backends.compiler import Binary, CompileError, Source, source_hash
+from tuner.core import forks
+from tuner.core.errors import TunerError
 from tuner.jit.child import Child, ChildDied
-from tuner.store.cache import cache_key, load_binary, save_binary
+from tuner.jit.compilers import Compilers
+from tuner.store.cache import cache_key, load_binary, load_latest_binary, save_binary
 
 _COMPILE_TIMEOUT_S = 180
 
 
 def binary_key(source: Source) -> str:
-    version = compiler_for(source.vendor).version()
-    return cache_key(source_hash(source.path), source.defines, source.arch, version)
+    """Raises TunerError if there is no compiler."""
+    return f"{_source_key(source)}-{cache_key(compiler_for(source.vendor).version())}"
+
+
+def _source_key(source: Source) -> str:
+    """All that decides what a binary computes and where it runs, whichever compiler made it."""
+    flags = compiler_for(source.vendor).users_flags()
+    return cache_key(source_hash(source.path), source.defines, source.vendor, source.arch, flags)
+
+
+def _cached(source: Source) -> Binary | None:
+    """This compiler's binary or, where there is no compiler, that of any other."""
+    with contextlib.suppress(TunerError):
+        if compiler_for(source.vendor).version():
+            return load_binary(binary_key(source))
+    return load_latest_binary(_source_key(source))
 
 
 def build(source: Source) -> Binary:
@@ -41,7 +58,7 @@ class Builder:
     def submit(self, source: Source) -> Future[Binary]:
         future = self._futures.get(source)
         if future is None or future.cancelled():
-            future = self._futures[source] = self._threads.submit(self._build, source)
+            future = self._futures[source] = self._start(source)
         return future
 
     def close(self) -> None:
@@ -49,7 +66,7 @@ class Builder:
         with self._lock:
             self._closed = True
         for child in self._children:
-            child.kill()
+            child.kill(wait=False)
         self._threads.shutdown()
         for child in self._children:
             child.close()
@@ -60,10 +77,23 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _start(self, source: Source) -> Future[Binary]:
+        # The pool takes no work once the main thread has ended, though a server's threads and the
+        # exit handlers still run then.
+        with contextlib.suppress(RuntimeError):
+            return self._threads.submit(self._build, source)
+        future: Future[Binary] = Future()
+        try:
+            future.set_result(self._build(source))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
     def _build(self, source: Source) -> Binary:
-        key = binary_key(source)
-        if binary := load_binary(key):
-            return binary
+        with forks.delayed():
+            if binary := _cached(source):
+                return binary
+            key = binary_key(source)
         child = self._take_child()
         try:
             binary = child.call("build", source, timeout_s=_COMPILE_TIMEOUT_S)
@@ -73,7 +103,8 @@ class Builder:
             self._idle.put(child)
             raise
         self._idle.put(child)
-        save_binary(key, binary)
+        if key == binary_key(source):  # else a file was edited while it compiled
+            save_binary(key, binary)
         return binary
 
     def _take_child(self) -> Child:
@@ -82,13 +113,5 @@ class Builder:
         with self._lock:
             if self._closed:
                 raise CompileError("the build was cancelled")
-            self._children.append(Child(_Compilers))
+            self._children.append(Child(Compilers, own_temporary_folder=True))
             return self._children[-1]
-
-
-class _Compilers:
-    def __init__(self) -> None:
-        os.nice(5)  # the process that is timing kernels comes first
-
-    def build(self, source: Source) -> Binary:
-        return compiler_for(source.vendor).build(source)

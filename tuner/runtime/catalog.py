@@ -1,14 +1,15 @@
 """What the runtime knows: the families, the lookup files, and the routes made from them."""
 
 import os
-import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tuner.core import forks
 from tuner.core.device import Device
+from tuner.core.text import printable
 from tuner.families import NAMES, built_in
 from tuner.families.family import Family
 from tuner.families.user import read_kernel
@@ -20,7 +21,7 @@ MAX_ROUTES = 1024
 # From a call's signature to what serves it. Only this module writes it.
 routes: OrderedDict[object, Callable[..., Any]] = OrderedDict()
 
-_lock = threading.RLock()
+_lock = forks.lock()
 _used: list[Path] = []
 _kernels: dict[str, Family] = {}
 _stamps: object = None
@@ -29,6 +30,7 @@ _tiers: dict[Device, Tiers] = {}
 _warned: set[str] = set()
 
 
+@forks.delayed()
 def use(*paths: str | os.PathLike[str]) -> None:
     """Adds lookup files, and the `.toml` search spaces of your own kernels, to what is served.
 
@@ -55,6 +57,7 @@ def family(name: str) -> Family:
     return _kernels.get(name) or built_in(name)
 
 
+@forks.delayed()
 def tiers(device: Device) -> Tiers:
     with _lock:
         if _stamps is None:
@@ -64,6 +67,7 @@ def tiers(device: Device) -> Tiers:
         return _tiers[device]
 
 
+@forks.delayed()
 def refresh() -> None:
     """Reads the lookup files again if any has come, gone or changed."""
     global _stamps
@@ -74,9 +78,9 @@ def refresh() -> None:
             return
         complaints: list[str] = []
         _files[:] = read_files(places, complaints.append)
-        _stamps = stamps
         _tiers.clear()
         routes.clear()
+        _stamps = stamps
     for complaint in complaints:
         warn_once(f"{complaint}. Going on without that file")
 
@@ -98,7 +102,7 @@ def warn_once(message: str) -> None:
         if message in _warned:
             return
         _warned.add(message)
-    warnings.warn(f"attention-tuner: {message}", RuntimeWarning, stacklevel=2)
+    warnings.warn(f"attention-tuner: {printable(message)}", RuntimeWarning, stacklevel=2)
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

@@ -1,12 +1,14 @@
 """Builds, loads and checks each kernel once in a process."""
 
-import threading
 from collections.abc import Iterable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import torch
 
 from tuner.backends.backend import Backend
+from tuner.backends.compiler import Binary
+from tuner.core import forks
 from tuner.core.config import Config
 from tuner.core.errors import TunerError
 from tuner.core.problem import Variant
@@ -26,7 +28,7 @@ class Recipe:
     config: Config
 
 
-_lock = threading.RLock()
+_lock = forks.lock()
 _outcomes: dict[object, Kernel | str] = {}
 
 
@@ -37,23 +39,28 @@ def outcome(backend: Backend, recipe: Recipe) -> Kernel | str | None:
 
 def load(backend: Backend, recipes: Iterable[Recipe]) -> None:
     """Compiles what the cache lacks, on all cores, and checks what has not passed before."""
-    with _lock, Builder() as builder:
-        missing = [recipe for recipe in dict.fromkeys(recipes) if not outcome(backend, recipe)]
-        sources = [r.family.source(r.variant, r.config, backend.device) for r in missing]
+    with forks.allowed(), _lock, Builder() as builder:
+        with forks.delayed():
+            missing = [recipe for recipe in dict.fromkeys(recipes) if not outcome(backend, recipe)]
+            sources = [r.family.source(r.variant, r.config, backend.device) for r in missing]
         futures = [builder.submit(source) for source in sources]
         try:
             for recipe, future in zip(missing, futures, strict=True):
-                try:
-                    binary = future.result()
-                    kernel = Kernel(backend, recipe.family, recipe.variant, recipe.config, binary)
-                    result = _fault(kernel) or kernel
-                except torch.OutOfMemoryError:
-                    raise  # no fault of the kernel's, so the next call may try again
-                except (TunerError, RuntimeError, OSError) as error:
-                    result = f"it cannot be built or launched ({error})"
-                _outcomes[_key(backend, recipe)] = result
+                wait([future])
+                with forks.delayed():
+                    _outcomes[_key(backend, recipe)] = _checked(backend, recipe, future)
         finally:
             awkward_cases.cache_clear()  # the application has better uses for the memory
+
+
+def _checked(backend: Backend, recipe: Recipe, build: Future[Binary]) -> Kernel | str:
+    try:
+        kernel = Kernel(backend, recipe.family, recipe.variant, recipe.config, build.result())
+        return _fault(kernel) or kernel
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernel's, so the next call may try again
+    except (TunerError, RuntimeError, OSError) as error:
+        return f"it cannot be built or launched ({error})"
 
 
 def _key(backend: Backend, recipe: Recipe) -> object:

@@ -25,6 +25,16 @@ def load_binary(key: str) -> Binary | None:
     return Binary(code, Resources(**json.loads(resources)))
 
 
+def load_latest_binary(prefix: str) -> Binary | None:
+    """The newest sound binary among those whose keys begin so."""
+    with contextlib.suppress(OSError):
+        paths = (cache_folder() / "binaries").glob(f"{prefix}*")
+        for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+            if binary := load_binary(path.name):
+                return binary
+    return None
+
+
 def save_binary(key: str, binary: Binary) -> None:
     resources = json.dumps(asdict(binary.resources)).encode()
     _write(_path("binaries", key), resources + b"\n" + binary.code)

@@ -78,7 +78,8 @@ def doctor() -> Examination:
     # Each device is opened in a child, since a sick one may crash or hang whoever opens it. They
     # all start now, because starting is most of their work.
     with contextlib.ExitStack() as stack:
-        children = [stack.enter_context(contextlib.closing(Child(_Probe, name))) for name in names]
+        started = (Child(_Probe, name, own_temporary_folder=True) for name in names)
+        children = [stack.enter_context(contextlib.closing(child)) for child in started]
         for name, child in zip(names, children, strict=True):
             report, found = _visit(name, child, files, can_compile=name not in stopped)
             reports += [report] if report else []

@@ -78,7 +78,7 @@ def examine() -> Machine:
         except TunerError as error:
             errors[vendor] = str(error)
     return Machine(
-        python=sys.executable,
+        python=sys.executable or "python",
         hardware=find_hardware(),
         torch=torch,
         compilers=compilers,

@@ -19,8 +19,7 @@ from tuner.store.records import Ceilings
 # The worker has its own watchdog, set by the device's speed. These are for a driver that is stuck.
 _SET_UP_S = 900
 _LAST_RESORT_S = 24 * 3600
-_WATCHDOG = str(signal.strsignal(signal.SIGALRM))  # what a worker that it ended has died of
-_MOST_BINARIES = 700  # every kernel stays loaded, and on a CPU each holds a file open
+_MOST_BINARIES = 700  # every kernel stays loaded
 
 
 class Rig:
@@ -64,7 +63,8 @@ class Rig:
             return self._child.call(method, *arguments, timeout_s=_LAST_RESORT_S)
         except (ChildDied, RuntimeError, ValueError) as error:
             self.renew()
-            if isinstance(error, ChildTimeout) or _WATCHDOG in str(error):
+            by_watchdog = isinstance(error, ChildDied) and error.signal_number == signal.SIGALRM
+            if by_watchdog or isinstance(error, ChildTimeout):
                 raise Rejected("timeout", "it did not return within its deadline") from None
             cause = f"its worker {error}" if isinstance(error, ChildDied) else str(error)
             raise Rejected("crashed", cause.partition("\n")[0]) from None
