@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +55,11 @@ def test_closing_does_not_wait_for_a_compiler_that_hangs(source):
         time.sleep(0.5)
     assert isinstance(running.exception(timeout=0), CompileError)
     assert waiting.cancelled()
+
+
+def test_libraries_that_come_through_one_descriptor_stay_apart(source):
+    """A daemon closes all its descriptors, so none can be relied on to stay taken."""
+    codes = [build(source(value)).code for value in (1, 2)]
+    before = set(Path("/proc/self/fd").iterdir())
+    assert [CPU.load(code).answer() for code in codes * 3] == [101, 102] * 3
+    assert set(Path("/proc/self/fd").iterdir()) <= before

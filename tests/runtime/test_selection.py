@@ -131,6 +131,14 @@ def test_a_broken_kernel_never_serves(results, tmp_path, monkeypatch, body, why)
     assert (explanation.kernel, explanation.source) == ("cpu", "nearest")
 
 
+def test_a_warning_gives_a_terminal_no_command(results):
+    results.mkdir(exist_ok=True)
+    (results / "\x1b[2Jbad.json").write_text("[]")
+    with pytest.warns(RuntimeWarning, match="2Jbad.json") as caught:
+        served()
+    assert str(caught[0].message).isprintable()
+
+
 @pytest.mark.parametrize("text", ['{"format": 1, "dev', '{"format": 2}', "", "[]"])
 def test_a_damaged_or_newer_file_warns_once_and_stays(results, text):
     write_lookup(results / "good.json", entry(SHAPE))

@@ -7,6 +7,7 @@ import itertools
 import os
 import platform
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,6 +25,12 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2}
 _OMP_PAUSE_SOFT = 1
 
+
+class _Thread(threading.local):
+    starts_threads = False
+
+
+_this_thread = _Thread()
 _loads = itertools.count(1)
 
 
@@ -39,11 +46,10 @@ class CpuBackend:
         with os.fdopen(os.memfd_create("attention-kernel"), "wb") as file:
             file.write(code)
             file.flush()
-            library = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
-        _end_openmp_threads_at_forks()
-        return library
+            return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
 
     def prepare(self, module: ctypes.CDLL, plan: Plan, arguments: Arguments) -> Launcher:
+        _this_thread.starts_threads |= self.device.multiprocessors > 1
         launches = [
             (ctypes.cast(module[launch.entry], ctypes.c_void_p).value or 0, launch.threads)
             for launch in plan.launches
@@ -76,12 +82,17 @@ class CpuBackend:
         return 1024 * int(_field("/proc/meminfo", "MemAvailable").split()[0])
 
 
-@functools.cache
-def _end_openmp_threads_at_forks() -> None:
-    """In a fork, GNU OpenMP would wait for ever for its threads. It starts new ones on demand."""
-    with contextlib.suppress(OSError, AttributeError):  # another OpenMP, or one before GCC 9
-        pause = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all
-        os.register_at_fork(before=functools.partial(pause, _OMP_PAUSE_SOFT))
+def _end_openmp_threads() -> None:
+    """A fork would wait for ever for those that our kernels and their check have started.
+
+    GNU OpenMP keeps a pool for each calling thread, and starts it again on demand.
+    """
+    if _this_thread.starts_threads:
+        with contextlib.suppress(OSError, AttributeError):  # another OpenMP, or one before GCC 9
+            ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_end_openmp_threads)
 
 
 @functools.cache

@@ -29,7 +29,7 @@ class Rig:
         # The threads in use are part of a CPU's identity, so the application's choice carries over.
         torch = sys.modules.get("torch")
         self._arguments = (device_name, torch.get_num_threads() if torch else None)
-        self._child = Child(_worker, *self._arguments, True)
+        self._child = self._start_worker(first=True)
         self._ceilings: dict[str, Ceilings] = {}
         self._wanted: tuple[Problem, Mapping[str, Family]] | None = None
         self._is_staged = False
@@ -77,7 +77,7 @@ class Rig:
 
     def renew(self) -> None:
         self._child.close()
-        self._child = Child(_worker, *self._arguments, False)
+        self._child = self._start_worker(first=False)
         self._is_staged = False
         self._binaries.clear()
         self.epoch += 1
@@ -88,6 +88,9 @@ class Rig:
     def __exit__(self, *_: object) -> None:
         self.builder.close()
         self._child.close()
+
+    def _start_worker(self, first: bool) -> Child:
+        return Child(_worker, *self._arguments, first, own_temporary_folder=True)
 
     def _set_up(self, method: str, *arguments: object) -> Any:
         try:

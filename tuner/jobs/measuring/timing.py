@@ -20,6 +20,7 @@ class Watchdog:
     patience_s: float
 
     def feed(self, expected_s: float = 0.0) -> None:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # a parent may have set it to be ignored
         signal.setitimer(signal.ITIMER_REAL, self.patience_s + 5 * expected_s)
 
     @staticmethod
