@@ -1,8 +1,10 @@
 """NVRTC and hiprtc keep one contract, and neither needs a GPU."""
 
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -87,3 +89,31 @@ def test_the_wheel_s_rocm_comes_before_the_system_s(tmp_path, monkeypatch):
     assert find_library("other") == str(system / "libother.so")
     with pytest.raises(TunerError, match=r"libabsent was not found.*ROCm wheels"):
         find_library("absent")
+
+
+BUILD = """
+import sys, pathlib
+from tuner.backends.compiler import Source
+from tuner.backends.rocm import find_library
+from tuner.jit.build import build
+binary = build(Source(pathlib.Path(sys.argv[1]), (("LIVE", "1"),), "amd", "gfx1151"))
+print(find_library("hiprtc"), binary.resources.static_shared_bytes)
+"""
+
+
+def test_hiprtc_compiles_from_a_wheel_whose_files_have_no_version_in_their_names(tmp_path):
+    require_compiler("amd")
+    (wheel := tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/__init__.py").touch()
+    for library in Path(find_library("hiprtc")).parent.glob("*.so*"):
+        if not re.match(r"lib(amd_comgr|hiprtc|amdhip64|hsa-runtime64)\.so\.", library.name):
+            (wheel / library.name).symlink_to(library)
+    (tmp_path / "kernel.cu").write_text(HUNGRY)
+    variables = {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]),
+        "TUNER_CACHE": str(tmp_path / "cache"),
+        "ROCM_PATH": str(tmp_path / "absent"),
+    }
+    command = [sys.executable, "-c", BUILD, tmp_path / "kernel.cu"]
+    answer = subprocess.check_output(command, env=os.environ | variables, text=True)
+    assert answer == f"{wheel}/libhiprtc.so 400\n"

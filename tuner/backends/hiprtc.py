@@ -10,7 +10,7 @@ import re
 import subprocess
 
 from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
-from tuner.backends.rocm import find_library
+from tuner.backends.rocm import loading_order
 from tuner.core.errors import TunerError
 from tuner.core.interpreter import python_command
 
@@ -18,7 +18,7 @@ _OPTIONS = ("-std=c++17", "-O3", "-Rpass-analysis=kernel-resource-usage")
 # hiprtcVersion says 9.0 in every release, so the runtime beside it is asked.
 _PRINT_VERSION = """
 import ctypes, sys
-hiprtc, runtime = map(ctypes.CDLL, sys.argv[1:])
+*_, runtime = map(ctypes.CDLL, sys.argv[1:])
 number = ctypes.c_int()
 status = runtime.hipRuntimeGetVersion(ctypes.byref(number))
 sys.exit(f"hipRuntimeGetVersion: error {status}") if status else print("version", number.value)
@@ -28,7 +28,7 @@ sys.exit(f"hipRuntimeGetVersion: error {status}") if status else print("version"
 @functools.cache
 def version() -> str:
     # In a process of its own: this one may hold an older C++ library than ROCm was built for.
-    libraries = [find_library(name) for name in ("hiprtc", "amdhip64")]
+    libraries = [*loading_order("hiprtc"), *loading_order("amdhip64")]
     command = [*python_command("-S"), "-c", _PRINT_VERSION, *libraries]
     answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     # The exit status is lost where the application ignores SIGCHLD.
@@ -45,7 +45,7 @@ def users_flags() -> list[str]:
 
 
 def build(source: Source) -> Binary:
-    hiprtc = ctypes.CDLL(find_library("hiprtc"))
+    *_, hiprtc = map(ctypes.CDLL, loading_order("hiprtc"))
 
     def fetch(what: str) -> bytes:
         size = ctypes.c_size_t()

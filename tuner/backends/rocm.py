@@ -10,6 +10,7 @@ from tuner.core.errors import TunerError
 
 # Wheels up to ROCm 7.2 keep the libraries inside torch, later ones in a package beside it.
 _WHEELS = ("torch", "_rocm_sdk_core")
+_NEEDS = {"hiprtc": ("amd_comgr",), "amdhip64": ("amd_comgr", "hsa-runtime64")}
 
 
 def find_library(name: str) -> str:
@@ -26,6 +27,17 @@ def find_library(name: str) -> str:
         f"lib{name} was not found; it comes with PyTorch's ROCm wheels, so install one, "
         "or set ROCM_PATH to the folder that holds ROCm"
     )
+
+
+def loading_order(name: str) -> list[str]:
+    """The library, after those in its folder that it needs.
+
+    It asks for them by names with a version. The files in PyTorch's wheels have none, and answer to
+    those names only once they are loaded.
+    """
+    library = find_library(name)
+    needed = [Path(library).with_name(f"lib{other}.so") for other in _NEEDS[name]]
+    return [*(str(path) for path in needed if path.is_absolute() and path.exists()), library]
 
 
 def _folders() -> Iterator[Path]:
