@@ -1,7 +1,6 @@
 """From a source to a binary: out of the cache, or compiled in a child process."""
 
 import contextlib
-import os
 import queue
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import Self
 from tuner.backends import compiler_for
 from tuner.backends.compiler import Binary, CompileError, Source, source_hash
 from tuner.core import forks
+from tuner.core.cores import usable_cores
 from tuner.core.errors import TunerError
 from tuner.jit.child import Child, ChildDied
 from tuner.jit.compilers import Compilers
@@ -47,7 +47,7 @@ class Builder:
     """Builds on all cores, each source once. A compiler that dies costs one CompileError."""
 
     def __init__(self, jobs: int | None = None) -> None:
-        self.jobs = jobs or len(os.sched_getaffinity(0))
+        self.jobs = jobs or usable_cores()
         self._threads = ThreadPoolExecutor(self.jobs, thread_name_prefix="build")
         self._futures: dict[Source, Future[Binary]] = {}
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
