@@ -104,7 +104,8 @@ def _version(words: tuple[str, ...]) -> str:
 
 
 def _run(words: list[str], folder: str | None = None, **variables: str) -> tuple[int, str]:
-    environment = os.environ | variables | {"LC_ALL": "C"}  # errors are found by English words
+    # GCC needs a PATH to find its linker, and errors are found by their English words.
+    environment = {"PATH": os.defpath, **os.environ, **variables, "LC_ALL": "C"}
     done = subprocess.run(
         words,
         cwd=folder,
