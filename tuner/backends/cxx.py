@@ -105,13 +105,6 @@ def _version(words: tuple[str, ...]) -> str:
 
 def _run(words: list[str], folder: str | None = None, **variables: str) -> tuple[int, str]:
     # GCC needs a PATH to find its linker, and errors are found by their English words.
-    environment = {"PATH": os.defpath, **os.environ, **variables, "LC_ALL": "C"}
-    done = subprocess.run(
-        words,
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        check=False,
-    )
+    env = {"PATH": os.defpath, **os.environ, **variables, "LC_ALL": "C"}
+    done = subprocess.run(words, cwd=folder, env=env, input=b"", capture_output=True, check=False)
     return done.returncode, done.stdout.decode(errors="replace")
