@@ -1,14 +1,18 @@
 import csv
 import io
+import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.devices import H100
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.core.table import number
 from tuner.core.workload import BUILT_IN, Row, parse_shape, read_workload, workload_text
+from tuner.jobs.tune.sizing import load
+from tuner.search.effort import shares
 
 HEADER = "batch,heads,q_len,head_dim"
 CLEAN = f"{HEADER},dtype,causal,weight\n64,24,64,32,fp16,false,0.5\n1,32,2048,128,bf16,true,3\n"
@@ -48,6 +52,14 @@ SAVED = {
     "title": "Shapes of our model, by batch,,,\nExported 2025-01-31 10:20\n\n" + CLEAN,
     "title that names a column": "Batch\n" + CLEAN.replace(",", ";"),
     "comments": "# batch, heads\n" + CLEAN + "# 1,2,3,4 was too small\n",
+    "title that names most columns": "Shapes by batch, heads, q_len, head_dim\n" + CLEAN,
+    "title with dates and figures": "Run,2025-01-31,31.01.2025,1.5,2.5,3.5,7\n" + CLEAN,
+    "title with a stray quote": '"Our shapes\n' + CLEAN,
+    "wrapped name": CLEAN.replace("head_dim", '"Head\nDim"'),
+    "comments with quotes": CLEAN.replace("weight\n", 'weight\n# a,"b\n') + '# c,"d\n',
+    "comments in quotes": CLEAN + '"# one, two",,,\n"# 1","2","3","4"\n#note\n',
+    "bars": CLEAN.replace(",", "|"),
+    "rows as wide as a spreadsheet": CLEAN.replace("\n", "," * 16_384 + "\n"),
     "two files joined": CLEAN.replace("0.5\n", "0.5\n\ufeff" + CLEAN.partition("\n")[0] + "\n"),
     "other dtype names": CLEAN.replace("fp16", "float16").replace("bf16", "torch.bfloat16"),
     "half": CLEAN.replace("fp16", "Half"),
@@ -73,7 +85,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name):
         (f"{HEADER}\n\n", "has a header but no rows"),
         (f"Title\n{HEADER},casual\n1,2,3,4,\n", "line 2: unknown column 'casual'.*'causal'"),
         (f"{HEADER},Batch\n1,2,3,4,5\n", "line 1: the column batch appears twice"),
-        ("batch,heads,q_len\n1,2,3\n", "line 2: head_dim must be given"),
+        ("batch,heads,q_len\n1,2,3\n", "line 1: the header lacks head_dim"),
         (f"{HEADER}\n1,2,3\n", "line 2: head_dim must be given"),
         (f"{HEADER}\n1,2,3,4,bf16\n", "line 2: cell 5, 'bf16', stands under no column"),
         (f"{HEADER}\n\n1,2,3,4\n\n1,2,x,4\n", "line 5: q_len 'x' is not a number"),
@@ -89,6 +101,20 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name):
         (f'{HEADER},group\n1,2,3,4,"a\n5,6,7,8,b\n', "line 2: a quote is never closed"),
         (f'{HEADER},group\n1,2,3,4,"a\nb"\n1,2,x,4,c\n', "line 4: q_len 'x'"),
         (f"group,{HEADER}\na,1,2,3,4\nTotal,1,2,3,4\n", "line 3: this is a row of totals"),
+        (f"1.0,2.0,3.0,4.0\n{HEADER}\n1,2,3,8\n", "line 1: no header stands above this row"),
+        (f"Title\n1;2;2.048;4;a\n{HEADER}\n1,2,3,8\n", "line 2: no header stands above this row"),
+        (f"batch,heads,q_len\n1,2,3\n{HEADER}\n1,2,3,8\n", "line 1: the header lacks head_dim"),
+        (f"batch,heads,qlen,head_dim\n1.0,2,3,4\n{HEADER}\n", "line 1: unknown column 'qlen'"),
+        (f"{HEADER}\n1.0,2.0,3.0,4.0\n{HEADER},dtype\n1,2,3,8,fp32\n", "line 3: this header diff"),
+        (f"{HEADER}\n1,2,3,4\nheads,batch,q_len,head_dim\n1,2,3,8\n", "line 3: this header diff"),
+        (f"{HEADER}\n1,2,3,4\nA second title\n1,2,3,8\n", "line 3: batch 'A second title'"),
+        (f"{HEADER}\n#REF!,2,3,4\n", "line 2: batch '#REF!' is not a number"),
+        (f'{HEADER},group\n1,2,3,4,"\n1,2,3,8,"\n', "line 2: a quote is never closed"),
+        (f'group,{HEADER}\n"a,1,2,3,4\nb",1,2,3,8\n', "line 2: a quote is never closed"),
+        (f'{HEADER},group\n1,2,3,4,"a', "line 2: a quote is never closed"),
+        (f"{HEADER}\n1,2,10\xb3,4\n", "line 2: q_len '10\xb3' is not a number"),
+        (f"{HEADER},weight\n1,2,3,4,1e308\n", "line 2: weight '1e308' is over the limit"),
+        (f"{HEADER},softcap\n1,2,3,4,1e39\n", "line 2: softcap '1e39' is over the limit"),
         (b"PK\x03\x04\x14\x00\x00\x00", "is not a text file"),
     ],
 )
@@ -126,6 +152,30 @@ def test_a_group_that_looks_like_a_comment_is_a_row(read):
     assert read(f"group,{HEADER}\n#1,1,2,3,4\n") == [Row(Problem(1, 2, 3, 4), 1, "#1")]
 
 
+@pytest.mark.parametrize("group", ["#", "# 1 model"])
+def test_quotes_tell_a_first_group_from_a_comment(read, group):
+    text = f'group,{HEADER}\n"{group}",1,2,3,4\n"# a note, in one cell",,\nb,1,2,3,8\n'
+    assert [row.group for row in read(text)] == [group, "b"]
+    with pytest.warns(RuntimeWarning, match="shapes.csv line 2 is left out as a comment"):
+        assert [row.group for row in read(text.replace('"', "", 2))] == ["b"]
+
+
+def test_the_extreme_weights_that_are_read_can_share_a_budget(read):
+    rows = read(f"{HEADER},weight\n" + f"{2**30},{2**30},{2**30},8,1e38\n" * 2 + "1,1,1,8,1e-320")
+    assert [row.weight for row in rows] == [2e38, 1e-320]
+    large, small = shares([load(row, H100) for row in rows])
+    assert large > small > 0
+    assert large + small == pytest.approx(2)
+
+
+def test_a_pipe_is_read():
+    out, into = os.pipe()
+    os.write(into, CLEAN.encode())
+    os.close(into)
+    assert read_workload(f"/dev/fd/{out}") == ROWS
+    os.close(out)
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_built_in_workloads_survive_being_written(read, name):
     rows = read_workload(name)
@@ -138,6 +188,10 @@ def test_a_wrong_name_or_path_says_which_it_was(tmp_path):
         read_workload("lco")
     with pytest.raises(UsageError, match=r"cannot read .*absent\.csv: No such file"):
         read_workload(tmp_path / "absent.csv")
+    with pytest.raises(UsageError, match=r"cannot read ~no-such-user/a\.csv: No such file"):
+        read_workload("~no-such-user/a.csv")
+    with pytest.raises(UsageError, match="File name too long"):
+        read_workload("a" * 300)
 
 
 def test_shape_takes_what_a_file_takes():
@@ -160,7 +214,7 @@ def test_a_bad_shape_is_refused(tail, message):
 
 
 @given(
-    group=st.text("=+-@'\",;|#\n aé1").map(str.strip),
+    group=st.text("=+-@'\",;|#\n aé1").map(str.strip).filter(lambda text: text.count("1") < 3),
     weight=st.floats(1e-9, 1e18),
     window=st.none() | st.integers(0, 9999),
     softcap=st.none() | st.floats(0.001, 1000),

@@ -2,22 +2,24 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from tuner.core import table
-from tuner.core.errors import UsageError, unknown
+from tuner.core import limits, table
+from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.paths import shipped
 from tuner.core.problem import CHOICES, Problem
-from tuner.core.text import read_text
+from tuner.core.text import printable, read_text
 
 BUILT_IN = ("default", "lc0", "llm", "encoder", "fp32", "benchmark")
 REQUIRED = ("batch", "heads", "q_len", "head_dim")
 COLUMNS = (*(field.name for field in fields(Problem)), "weight", "group")
 
+_TABLE = table.Columns(COLUMNS, REQUIRED, label="group")
 _OPTIONAL_BOUNDS = ("window_left", "window_right", "softcap")
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai", "verdadero"), True),
@@ -42,14 +44,12 @@ class Row:
 
 def read_workload(name_or_path: str | Path, on_cpu: bool = False) -> list[Row]:
     path = _locate(name_or_path, on_cpu)
-    text = read_text(path)
-    try:
-        rows = [_line(record) for record in table.records(text, COLUMNS)]
-    except UsageError as error:
-        raise UsageError(f"{path.name} {error}") from None
+    name = printable(path.name)
+    records = table.records(read_text(path, limits.WORKLOAD_BYTES), _TABLE, name)
+    rows = merged((_line(record, name) for record in records), name)
     if not rows:
-        raise UsageError(f"{path.name} has a header but no rows; add a row for each shape")
-    return merged(rows)
+        raise UsageError(f"{name} has a header but no rows; add a row for each shape")
+    return rows
 
 
 def parse_shape(text: str) -> Row:
@@ -91,12 +91,13 @@ def workload_text(rows: Iterable[Row]) -> str:
     return text.getvalue()
 
 
-def merged(rows: Iterable[Row]) -> list[Row]:
+def merged(rows: Iterable[Row], name: str = "the workload") -> list[Row]:
     """Each problem once, with the weights of its repeats added."""
     seen: dict[Problem, Row] = {}
     for row in rows:
         first = seen.get(row.problem)
         seen[row.problem] = replace(first, weight=first.weight + row.weight) if first else row
+        limits.SHAPES.check(len(seen), name)
     return list(seen.values())
 
 
@@ -104,17 +105,17 @@ def _locate(name_or_path: str | Path, on_cpu: bool) -> Path:
     if name_or_path in BUILT_IN:
         name = "default-cpu" if on_cpu and name_or_path == "default" else name_or_path
         return shipped("search_spaces") / "workloads" / f"{name}.csv"
-    path = Path(name_or_path).expanduser()
-    if re.fullmatch(r"[\w-]*", str(name_or_path)) and not path.is_file():
+    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111 - Path's raises for an unknown user
+    if re.fullmatch(r"[\w-]{0,64}", str(name_or_path)) and (path.is_dir() or not path.exists()):
         raise UsageError(f"{unknown('workload', str(name_or_path), BUILT_IN)} (or name a CSV file)")
     return path
 
 
-def _line(record: table.Record) -> Row:
+def _line(record: table.Record, name: str) -> Row:
     try:
         return _row(record.cells, record.separator)
     except UsageError as error:
-        raise UsageError(f"line {record.line}: {error}") from None
+        raise UsageError(f"{name} line {record.line}: {error}") from None
 
 
 def _row(cells: Mapping[str, str], separator: str = ",") -> Row:
@@ -125,7 +126,7 @@ def _row(cells: Mapping[str, str], separator: str = ",") -> Row:
         try:
             values[name] = _value(name, text, separator)
         except ValueError as error:
-            raise UsageError(f"{name} {text!r} {error}") from None
+            raise UsageError(f"{name} {quoted(text)} {error}") from None
     if missing := [name for name in REQUIRED if name not in values]:
         raise UsageError(f"{', '.join(missing)} must be given")
     if values.get("mask_shape", "bhqk") != "bhqk" and "mask" not in values:
@@ -151,6 +152,8 @@ def _value(name: str, text: str, separator: str) -> Any:
     if name in _OPTIONAL_BOUNDS and word in ("none", "null"):
         return None
     value = table.number(text, separator)
+    if abs(value) > limits.CELL_NUMBER:
+        raise ValueError(f"is over the limit of {limits.CELL_NUMBER:g}")
     if name in ("weight", "softcap"):
         return value
     if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
