@@ -1,5 +1,6 @@
 """A run's live progress on standard error, and its closing table."""
 
+import contextlib
 import math
 import time
 from itertools import zip_longest
@@ -10,9 +11,9 @@ from rich import box
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
-from rich.text import Text
 
 from tuner.cli.output import console
+from tuner.cli.streams import escaping
 from tuner.core.text import printable
 from tuner.jobs.tune.progress import Progress
 from tuner.store.records import TORCH, Contender, Final, Manifest, Trial
@@ -37,12 +38,14 @@ class Display(Progress):
         self._baseline: Contender | None = None
 
     def __enter__(self) -> Self:
+        self._stack = contextlib.ExitStack()
         if self._console.is_interactive:
-            self._live.start()
+            self._stack.enter_context(self._live)
+            self._stack.enter_context(escaping())  # the live line has replaced both streams
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._live.stop()
+        self._stack.close()
 
     def run_started(self, manifest: Manifest, folder: Path, trials: int, budget_s: float) -> None:
         self._started = self._drawn = time.monotonic()
@@ -86,7 +89,7 @@ class Display(Progress):
         self._drawn = time.monotonic()
 
     def note(self, text: str) -> None:
-        self._console.print("\n".join(map(printable, text.splitlines())), soft_wrap=True)
+        self._console.print(text.rstrip("\n"), soft_wrap=True)
 
     def warn(self, text: str) -> None:
         self.note(f"Warning: {text}")
@@ -101,7 +104,7 @@ class Display(Progress):
         if self._console.is_interactive:
             line = Table.grid(padding=(0, 1))
             bar = ProgressBar(self._limit, self._done, width=16)
-            line.add_row(bar, Text(self._status()))
+            line.add_row(bar, printable(self._status()))
             self._live.update(line, refresh=True)
         elif time.monotonic() - self._drawn > _LINE_EVERY_S:
             self.note(self._status())

@@ -1,8 +1,6 @@
 """What all commands share: loading on demand, and one message and exit status for each failure."""
 
 import importlib
-import io
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import click
 
 from tuner.cli.output import warn
+from tuner.cli.streams import escaping
 from tuner.core.errors import TunerError, UsageError
 
 _INTERRUPTED = 128 + 2  # what shells report for SIGINT
@@ -30,9 +29,11 @@ class Group(click.Group):
             return None
         return importlib.import_module(f"tuner.cli.{cmd_name}").command
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with escaping():
+            return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # a name with accents, in an ASCII locale
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: warn(message)
@@ -42,6 +43,9 @@ class Group(click.Group):
             ctx.exit(_INTERRUPTED)
         except BrokenPipeError:
             raise  # the reader has left, and click ends quietly
+        except MemoryError:
+            click.echo("Error: out of memory; free some, or give a smaller job", err=True)
+            ctx.exit(1)
         except (TunerError, OSError) as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)

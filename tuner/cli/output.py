@@ -3,12 +3,15 @@
 import json
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
+from tuner.cli.streams import printable_lines, unescaped
 from tuner.core.text import printable
 from tuner.store.files import to_plain
 
@@ -24,10 +27,17 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(to_plain(value), indent=2))
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string that is printed or set in a table passes through here."""
+        return super().render_str(printable_lines(text), **options)
+
+
 def console(stderr: bool = False) -> Console:
-    """For tables. Text is printed as it is, since names come from users' files."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPE_COLUMNS
-    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+    """For tables. Markup in a string stays text, since names come from users' files."""
+    stream = unescaped(sys.stderr if stderr else sys.stdout)
+    width = None if stream.isatty() else _PIPE_COLUMNS
+    return _Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
 
 
 def print_table(

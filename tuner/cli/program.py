@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.output import print_table
+from tuner.cli.output import print_table, warn
+from tuner.cli.streams import printable_lines
 from tuner.jobs.program.job import Winner
 from tuner.jobs.tune.job import Result
 from tuner.store.run import read_run
@@ -18,6 +19,8 @@ def close_program(result: Result, as_json: bool) -> None:
     assert isinstance(winner, Winner)
     if not as_json:
         _print_final(result.run)
+    if any(line != printable_lines(line) for line in (winner.run, winner.build or "")):
+        warn("control characters in these commands are spelt out; --json has the exact commands")
     click.echo(f"Winning run command:\n{winner.run}", err=as_json)
     if winner.build:
         click.echo(f"Winning build command:\n{winner.build}", err=as_json)

@@ -1,5 +1,6 @@
 """`tune report`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -17,7 +18,8 @@ def command(run: Path, as_json: bool) -> None:
     """
     from tuner.jobs.report import report
 
-    written = report(run.expanduser().absolute())
+    folder = Path(os.path.expanduser(run))  # noqa: PTH111 - Path's raises for an unknown user
+    written = report(folder.absolute())
     if as_json:
         print_json(written)
     else:
