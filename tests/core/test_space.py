@@ -72,6 +72,6 @@ def test_a_bad_space_is_refused_with_the_cause(text, message):
 
 def test_a_huge_space_is_refused_with_its_size(tmp_path):
     path = tmp_path / "s.toml"
-    path.write_text("[parameters]\n" + "".join(f"p{i} = [1, 2]\n" for i in range(40)))
+    path.write_text("[kernel]\n[parameters]\n" + "".join(f"p{i} = [1, 2]\n" for i in range(40)))
     with pytest.raises(UsageError, match=r"^s\.toml: .*1,099,511,627,776"):
         read_users_space(path)

@@ -2,18 +2,53 @@
 
 import ast
 import functools
-from collections.abc import Iterable, Mapping
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import simpleeval
 
-from tuner.core.errors import UsageError, unknown
+from tuner.core import limits
+from tuner.core.errors import UsageError, quoted, unknown
+
+REMEMBERED = 4096  # results that each expression keeps
 
 _NODES = (
     *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Name, ast.Constant),
     *(ast.Tuple, ast.List, ast.Load, ast.boolop, ast.cmpop, ast.unaryop),
     *(ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow, ast.BitAnd),
 )
+_CONSTANTS = (int, float, str, type(None))
+_SEQUENCES = (str, list, tuple)
+_TOO_LARGE = 10**limits.RESULT_DIGITS.most
+
+
+def _items(value: object) -> int:
+    """The characters of a string, or the items of a list and of all that it holds."""
+    if isinstance(value, list | tuple):
+        return len(value) + sum(_items(item) for item in value if isinstance(item, _SEQUENCES))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, int) and abs(value) >= _TOO_LARGE:
+        raise limits.RESULT_DIGITS.error("a number")
+    return value
+
+
+def _sum(left: Any, right: Any) -> Any:
+    if isinstance(left, _SEQUENCES):
+        limits.RESULT_ITEMS.check(_items(left) + _items(right), "a joined list or string")
+    return _bounded(left + right)
+
+
+def _product(left: Any, right: Any) -> Any:
+    for sequence, times in ((left, right), (right, left)):
+        if isinstance(sequence, _SEQUENCES):
+            items = _items(sequence) * operator.index(times)
+            limits.RESULT_ITEMS.check(items, "a repeated list or string")
+    return _bounded(left * right)
 
 
 def _power(base: float, exponent: float) -> float:
@@ -28,7 +63,15 @@ def _remainder(dividend: float, divisor: float) -> float:
     return dividend % divisor
 
 
-_OPERATORS = simpleeval.DEFAULT_OPERATORS | {ast.Pow: _power, ast.Mod: _remainder}
+class _ThisThread(threading.local):
+    """Making an evaluator costs more than most evaluations, and one cannot serve two threads."""
+
+    def __init__(self) -> None:
+        ours = {ast.Add: _sum, ast.Mult: _product, ast.Pow: _power, ast.Mod: _remainder}
+        self.evaluator = simpleeval.EvalWithCompoundTypes(simpleeval.DEFAULT_OPERATORS | ours, {})
+
+
+_THIS_THREAD = _ThisThread()
 
 
 class Expression:
@@ -38,18 +81,27 @@ class Expression:
         self.text = text
         try:
             self._tree = ast.parse(text.strip(), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            raise UsageError(f"{text!r} is not an expression") from None
-        nodes = list(ast.walk(self._tree))
-        if not all(isinstance(node, _NODES) for node in nodes):
-            raise UsageError(f"{text!r} may hold only arithmetic and comparisons")
+        except (SyntaxError, ValueError):
+            raise UsageError(f"{quoted(text)} is not an expression") from None
+        except (RecursionError, MemoryError):  # the parser's two ways to say that it is too deep
+            raise limits.EXPRESSION_DEPTH.error(quoted(text)) from None
+        nodes = list(self._nodes())
+        self.constants = tuple(node.value for node in nodes if isinstance(node, ast.Constant))
+        if not (
+            all(isinstance(node, _NODES) for node in nodes)
+            and all(isinstance(value, _CONSTANTS) for value in self.constants)
+        ):
+            raise UsageError(f"{quoted(text)} may hold only arithmetic and comparisons")
+        if any(isinstance(value, int) and value >= _TOO_LARGE for value in self.constants):
+            raise limits.RESULT_DIGITS.error(f"a number in {quoted(text)}")
+        self.terms = sum(isinstance(node, ast.expr) for node in nodes)
         self.names = tuple(sorted({node.id for node in nodes if isinstance(node, ast.Name)}))
-        known = list(known)
+        known = dict.fromkeys(known)
         for name in self.names:
             if name not in known:
-                raise UsageError(f"{text!r}: {unknown('name', name, known)}")
+                raise UsageError(f"{quoted(text)}: {unknown('name', name, known)}")
         # An expression names few parameters, so enumerating a space asks the same thing often.
-        self._remembered = functools.lru_cache(4096)(self._evaluate)
+        self._remembered = functools.lru_cache(REMEMBERED)(self._evaluate)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         return self._remembered(*(values[name] for name in self.names))
@@ -57,10 +109,24 @@ class Expression:
     def __reduce__(self) -> tuple[Any, ...]:
         return Expression, (self.text, self.names)
 
+    def _nodes(self) -> Iterator[ast.AST]:
+        level: list[ast.AST] = [self._tree]
+        for _ in range(limits.EXPRESSION_DEPTH.most + 1):  # operators are a level of their own
+            yield from level
+            if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+                return
+        raise limits.EXPRESSION_DEPTH.error(quoted(self.text))
+
     def _evaluate(self, *values: Any) -> Any:
-        names = dict(zip(self.names, values, strict=True))
-        evaluator = simpleeval.EvalWithCompoundTypes(_OPERATORS, {}, names)
+        evaluator = _THIS_THREAD.evaluator
+        evaluator.names = names = dict(zip(self.names, values, strict=True))
         try:
             return evaluator.eval(self.text, self._tree)
-        except (ArithmeticError, TypeError, RecursionError, simpleeval.InvalidExpression) as error:
-            raise UsageError(f"{self.text!r} fails at {names}: {error}") from None
+        except (
+            ArithmeticError,
+            TypeError,
+            RecursionError,
+            UsageError,
+            simpleeval.InvalidExpression,
+        ) as error:
+            raise UsageError(f"{quoted(self.text)} fails at {quoted(names)}: {error}") from None

@@ -1,22 +1,26 @@
 """A search space: parameters, constraints and starting points, read from TOML."""
 
+import itertools
 import math
-import tomllib
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from tuner.core import limits
 from tuner.core.config import Config, Value
 from tuner.core.device import Device
-from tuner.core.errors import UsageError, unknown
-from tuner.core.expression import Expression
+from tuner.core.errors import UsageError, quoted, unknown
+from tuner.core.expression import REMEMBERED, Expression
 from tuner.core.problem import Problem
 from tuner.core.text import read_text
+from tuner.core.toml import parse_toml
 
 _DEVICE_FACTS = ("vendor", "arch", "matrix_units", "multiprocessors", "shared_bytes", "warp_size")
 FACT_NAMES = (*(field.name for field in fields(Problem)), *_DEVICE_FACTS)
 _TARGETS = ("kernel", "command")
+_NO_MORE: Any = object()
 
 
 def facts(problem: Problem, device: Device) -> dict[str, Any]:
@@ -39,27 +43,55 @@ class Space:
     starts: tuple[Start, ...]
     targets: Mapping[str, Mapping[str, Any]]  # the [kernel] or [command] table, as written
 
-    def configs(self, known: Mapping[str, Any]) -> Iterator[Config]:
-        """Every combination that meets the constraints, given the `known` facts."""
-        names = list(self.parameters)
-        # A constraint is tested as soon as its last parameter has a value.
-        due: list[list[Expression]] = [[] for _ in range(len(names) + 1)]
-        for rule in self.constraints:
-            depth = max((names.index(n) + 1 for n in rule.names if n in names), default=0)
-            due[depth].append(rule)
+    def configs(self, known: Mapping[str, Any], most_steps: float = math.inf) -> Iterator[Config]:
+        """Every combination that meets the constraints, given the `known` facts.
+
+        It ends early once the constraints that it has tested have `most_steps` terms in all.
+        """
+        names, lists, due = list(self.parameters), list(self.parameters.values()), self._due()
+        terms = [sum(rule.terms for rule in rules) for rules in due]
         scope = dict(known)
-
-        def extend(depth: int) -> Iterator[Config]:
-            if not all(rule(scope) for rule in due[depth]):
+        untried: list[Iterator[Value]] = []  # the other values of each parameter that has one
+        while (most_steps := most_steps - terms[len(untried)]) >= 0:
+            if all(rule(scope) for rule in due[len(untried)]):
+                if len(untried) == len(names):
+                    yield Config({name: scope[name] for name in names})
+                else:
+                    untried.append(iter(lists[len(untried)]))
+            while untried and (value := next(untried[-1], _NO_MORE)) is _NO_MORE:
+                untried.pop()
+            if not untried:
                 return
-            if depth == len(names):
-                yield Config({name: scope[name] for name in names})
-                return
-            for value in self.parameters[names[depth]]:
-                scope[names[depth]] = value
-                yield from extend(depth + 1)
+            scope[names[len(untried) - 1]] = value
 
-        return extend(0)
+    def steps(self, of_each_config: Sequence[Expression] = ()) -> int:
+        """The most work that listing the configs can take: results recalled and terms computed."""
+
+        def steps(rule: Expression, calls: int) -> int:
+            cases = math.prod(len(self.parameters[n]) for n in rule.names if n in self.parameters)
+            return calls + rule.terms * (cases if cases <= REMEMBERED else calls)
+
+        due = self._due()
+        due[-1] += of_each_config
+        calls = itertools.accumulate(map(len, self.parameters.values()), operator.mul, initial=1)
+        return sum(steps(rule, n) for rules, n in zip(due, calls, strict=True) for rule in rules)
+
+    def check_size(self, of_each_config: Sequence[Expression] = ()) -> None:
+        """Raises UsageError if listing the configs could take too much time or memory."""
+        size = math.prod(map(len, self.parameters.values()))
+        stated = f"{size:,}" if size < 10**18 else f"about 1e{math.log10(size):.0f}"
+        limits.COMBINATIONS.check(size, f"the space's size, {stated},")
+        width = len(self.parameters)
+        limits.CONFIG_VALUES.check(size * width, f"a list of {size:,} configs of {width} values")
+        limits.STEPS.check(self.steps(of_each_config), "testing every combination")
+
+    def _due(self) -> list[list[Expression]]:
+        """The constraints that can first be tested once 0, 1, 2... parameters have a value."""
+        counts = {name: count for count, name in enumerate(self.parameters, 1)}
+        due: list[list[Expression]] = [[] for _ in range(len(counts) + 1)]
+        for rule in self.constraints:
+            due[max((counts.get(name, 0) for name in rule.names), default=0)].append(rule)
+        return due
 
     def fixed(self, values: Config) -> "Space":
         """The part of it in which these parameters have these values."""
@@ -74,12 +106,12 @@ class Space:
 
 
 def read_space(path: Path) -> Space:
-    return parse_space(read_text(path), path)
+    return parse_space(read_text(path, limits.SPACE_BYTES), path)
 
 
 def parse_space(text: str, path: Path) -> Space:
     try:
-        table = tomllib.loads(text)
+        table = parse_toml(text)
         for key in table:
             if key not in (keys := ("constraints", "parameters", "start", *_TARGETS)):
                 raise unknown("key", key, keys)
@@ -89,13 +121,18 @@ def parse_space(text: str, path: Path) -> Space:
         constraints = table.get("constraints", [])
         if not isinstance(constraints, list) or not all(isinstance(c, str) for c in constraints):
             raise UsageError("constraints must be a list of expressions in quotes")
+        limits.LISTED.check(len(constraints), "constraints")
         rules = tuple(Expression(rule, (*parameters, *fact_names)) for rule in constraints)
         rows = table.get("start", [])
         rows = rows if isinstance(rows, list) else [rows]
+        limits.LISTED.check(len(rows), "[[start]]")
         starts = tuple(_start(_table(row, "start"), parameters, fact_names) for row in rows)
-    except (tomllib.TOMLDecodeError, UsageError) as error:
+        space = Space(path, text, parameters, rules, starts, targets)
+        if targets:  # the built-in spaces may be larger, since they are known to prune early
+            space.check_size()
+    except UsageError as error:
         raise UsageError(f"{path.name}: {error}") from None
-    return Space(path, text, parameters, rules, starts, targets)
+    return space
 
 
 def _table(value: object, name: str) -> dict[str, Any]:
@@ -107,16 +144,18 @@ def _table(value: object, name: str) -> dict[str, Any]:
 def _parameters(table: dict[str, Any], taken: tuple[str, ...]) -> dict[str, tuple[Value, ...]]:
     if not table:
         raise UsageError("[parameters] is missing or empty; list each as name = [values]")
+    limits.PARAMETERS.check(len(table), "[parameters]")
     for name, values in table.items():
         if name == "constraints":
             raise UsageError("constraints must stand above [parameters], not inside it")
         if not (name.isidentifier() and name.isascii()) or name in (*taken, "when"):
-            raise UsageError(f"{name!r} cannot be a parameter's name; rename it")
+            raise UsageError(f"{quoted(name)} cannot be a parameter's name; rename it")
         if isinstance(values, Value):
             raise UsageError(f"parameter {name} must be a list; put its value in [brackets]")
         listed = isinstance(values, list) and all(isinstance(v, Value) for v in values)
         if not (listed and values):
             raise UsageError(f"parameter {name} must be a list of numbers or strings, not empty")
+        limits.VALUES.check(len(values), f"parameter {name}")
         if any(isinstance(value, float) and not math.isfinite(value) for value in values):
             raise UsageError(f"parameter {name} lists a number that is not finite")
     return {name: tuple(dict.fromkeys(values)) for name, values in table.items()}
@@ -130,6 +169,8 @@ def _start(
         if name not in parameters:
             raise unknown("parameter in start", name, parameters)
         if value not in parameters[name]:
-            raise UsageError(f"start has {name} = {value!r}, which [parameters] does not list")
+            raise UsageError(
+                f"start has {name} = {quoted(value)}, which [parameters] does not list"
+            )
     when = Expression(str(row["when"]), fact_names) if "when" in row else None
     return Start(Config(values), when)

@@ -1,6 +1,5 @@
 """Problems like an awkward one that meet a user's rules, for a kernel that refuses the original."""
 
-import ast
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +10,12 @@ from typing import Any
 from tuner.core.config import Config
 from tuner.core.errors import UsageError
 from tuner.core.expression import Expression
-from tuner.core.problem import CHOICES, SIZES, Problem, round_up
+from tuner.core.problem import CHOICES, MAX_SIZE, SIZES, Problem, round_up
 from tuner.core.space import Space
 
 _MOST_SCORES = 2**27
 _MOST_TRIES = 20_000
+_MOST_STEPS = 10_000_000  # rules that name many sizes and numbers may reject billions of tries
 _TILES = (8, 64, 128, 256)
 _OPTIONS = {
     "causal": (False, True),
@@ -33,10 +33,12 @@ def stand_ins(
     values = {field.name: _values(problem, field.name, rules, known) for field in fields(Problem)}
     values = {name: listed for name, listed in values.items() if len(listed) > 1}
     lenient = tuple(_Lenient(rule.text, rule.names) for rule in rules)
-    found = itertools.islice(Space(Path(), "", values, lenient, (), {}).configs(known), _MOST_TRIES)
+    space = Space(Path(), "", values, lenient, (), {})
+    found = itertools.islice(space.configs(known, _MOST_STEPS), _MOST_TRIES)
+    places = {name: {value: at for at, value in enumerate(values[name])} for name in values}
 
     def distance(changes: Config) -> tuple[int, int]:
-        steps = [values[name].index(value) for name, value in changes.items()]
+        steps = [places[name][value] for name, value in changes.items()]
         return sum(map(bool, steps)), sum(steps)
 
     for changes in sorted(found, key=distance):
@@ -82,7 +84,5 @@ def _values(
 
 
 def _numbers(rule: Expression, known: Mapping[str, Any]) -> list[float]:
-    nodes = ast.walk(ast.parse(rule.text.strip()))
-    values: list[Any] = [node.value for node in nodes if isinstance(node, ast.Constant)]
-    values += [known[name] for name in rule.names if name not in SIZES]
-    return [value for value in values if type(value) in (int, float)]
+    values: list[Any] = [*rule.constants, *(known[n] for n in rule.names if n not in SIZES)]
+    return [value for value in values if type(value) in (int, float) and value <= MAX_SIZE]

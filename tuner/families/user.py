@@ -1,5 +1,6 @@
 """A user's kernel: a family made from the [kernel] table of a search space."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +10,10 @@ from typing import Any
 
 from tuner.backends.compiler import source_hash
 from tuner.backends.plan import Launch, Plan
+from tuner.core import limits
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, quoted
 from tuner.core.expression import Expression
 from tuner.core.problem import Problem, Variant
 from tuner.core.space import FACT_NAMES, Space, facts
@@ -52,6 +54,7 @@ class UserKernel(Family):
             self._on_gpu = "grid" in table or self.path.suffix in (".cu", ".hip")
             self._serves = _serves(table)
             self._launch = _launch(table, self._on_gpu, (*space.parameters, *FACT_NAMES))
+            space.check_size([rule for rules in self._launch.values() for rule in rules])
             plain = tuple(r for r in space.constraints if set(r.names) <= set(space.parameters))
             if reason := contradiction(replace(space, constraints=plain), {}):
                 raise UsageError(reason)
@@ -160,7 +163,7 @@ def _name(table: Mapping[str, Any], space: Space) -> str:
         raise UsageError(f'the name {name!r} is taken; set another in [kernel], as name = "mine"')
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII)):
         raise UsageError(
-            f"{name!r} cannot be a kernel's name; set one of letters, digits, - and _ in "
+            f"{quoted(name)} cannot be a kernel's name; set one of letters, digits, - and _ in "
             '[kernel], as name = "mine"'
         )
     return name
@@ -169,23 +172,25 @@ def _name(table: Mapping[str, Any], space: Space) -> str:
 def _entry(table: Mapping[str, Any]) -> str:
     entry = table["entry"]
     if not (isinstance(entry, str) and entry.isidentifier() and entry.isascii()):
-        raise UsageError(f'entry must be the name of an extern "C" function, not {entry!r}')
+        raise UsageError(f'entry must be the name of an extern "C" function, not {quoted(entry)}')
     return entry
 
 
 def _source(table: Mapping[str, Any], space: Space) -> Path:
     name = table["source"]
-    if not (isinstance(name, str) and (path := space.path.parent / name).is_file()):
-        raise UsageError(f"source {name!r} is not a file; a path starts from {space.path.parent}")
-    return path
+    with contextlib.suppress(OSError):  # such as a name that is too long
+        if isinstance(name, str) and (path := space.path.parent / name).is_file():
+            limits.SOURCE_BYTES.check(path.stat().st_size, f"source {quoted(name)}")
+            return path
+    raise UsageError(f"source {quoted(name)} is not a file; a path starts from {space.path.parent}")
 
 
 def _parameters(space: Space) -> dict[str, Parameter]:
-    macros = list(_MACROS)
+    macros = set(_MACROS)
     for name in space.parameters:
         if name.upper() in macros:
             raise UsageError(f"parameter {name} would redefine the macro {name.upper()}; rename it")
-        macros.append(name.upper())
+        macros.add(name.upper())
     start = space.fixed(space.starts[0].values if space.starts else Config())
     return {n: Parameter(values, start.parameters[n][0]) for n, values in space.parameters.items()}
 
@@ -195,6 +200,7 @@ def _serves(table: Mapping[str, Any]) -> tuple[Expression, ...]:
     listed = [listed] if isinstance(listed, str) else listed
     if not (isinstance(listed, list) and all(isinstance(text, str) for text in listed)):
         raise UsageError("serves must be a list of expressions in quotes")
+    limits.LISTED.check(len(listed), "serves")
     # The runtime passes any strides, so a kernel cannot choose its layout.
     return tuple(Expression(text, (n for n in FACT_NAMES if n != "layout")) for text in listed)
 
@@ -217,7 +223,7 @@ def _launch(
         most = 3 if key == "grid" else 1
         if not (1 <= len(listed) <= most and all(type(text) in (str, int) for text in listed)):
             amount = "up to three expressions" if key == "grid" else "one expression"
-            raise UsageError(f"{key} must be {amount} in quotes, not {written!r}")
+            raise UsageError(f"{key} must be {amount} in quotes, not {quoted(written)}")
         if any("/" in str(text).replace("//", "") for text in listed):
             raise UsageError(f"{key} needs whole numbers; divide as in (q_len + 63) // 64")
         launch[key] = [Expression(str(text), names) for text in (*listed, 1, 1)[:most]]

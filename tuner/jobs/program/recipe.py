@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tuner.core import limits
 from tuner.core.config import Config, Value
-from tuner.core.errors import UsageError, unknown
+from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.space import Space
 from tuner.core.target import blaming, contradiction, target_table
 from tuner.store.records import TORCH, Goal
@@ -24,6 +25,7 @@ _REQUIRED = {"run": '["./engine", "bench"]', "metric": "'nps: ([0-9.]+)'", "goal
 _DEFAULT_TIMEOUT_S = 3600
 # Other braces, as in JSON or awk, are ordinary text.
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\})\}|\{([A-Za-z_]\w*)\}")
+_FORMATTED = re.compile(r"\{ *+(\w++)( *+[:!][^{}]*+| ++)\}")
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Recipe:
         return {name for word in words for _, name in _PLACEHOLDER.findall(word) if name}
 
     def unused_parameters(self) -> list[str]:
-        return [name for name in self.space.parameters if name not in self.names(*_STEPS)]
+        used = self.names(*_STEPS)
+        return [name for name in self.space.parameters if name not in used]
 
     def command(self, step: Step, config: Config, build_dir: str = "build") -> tuple[str, ...]:
         """Empty if the space has no such step."""
@@ -77,10 +80,9 @@ class Recipe:
         """The baseline first. What a start leaves out takes the first value that is allowed."""
         starts = []
         for values in self.space.starting_points({}) or [Config()]:
-            config = next((c for c in self.configs if values.items() <= c.items()), None)
-            if config is None:
-                reason = contradiction(self.space.fixed(values), {})
-                raise UsageError(f"with the start {values}, {reason}")
+            part = self.space.fixed(values)
+            if (config := next(part.configs({}), None)) is None:
+                raise UsageError(f"with the start {values}, {contradiction(part, {})}")
             starts.append(config)
         return starts
 
@@ -117,24 +119,31 @@ def _words(step: Step, listed: Any, space: Space) -> tuple[str, ...]:
             f'{step} must be a list of arguments, such as ["./engine", "--tile={{tile}}"]; '
             "it is run without a shell"
         )
-    words, known = tuple(map(str, listed)), (*space.parameters, BUILD_DIR)
+    words = tuple(map(str, listed))
+    longest = {name: max(len(str(v)) for v in values) for name, values in space.parameters.items()}
+    longest[BUILD_DIR] = 0
+    length = sum(map(len, words))
     for word in words:
         for _, name in _PLACEHOLDER.findall(word):
-            if name and name not in known:
+            if name and name not in longest:
+                fault = unknown("name", name, longest)
                 hint = f"(for the text itself, write {{{{{name}}}}})"
-                raise UsageError(f"{step} has {word!r}: {unknown('name', name, known)} {hint}")
-        if odd := re.search(rf"\{{ *({'|'.join(known)})( *[:!][^{{}}]*| +)\}}", word):
+                raise UsageError(f"{step} has {quoted(word)}: {fault} {hint}")
+            length += longest.get(name, 0)
+        if odd := next((m for m in _FORMATTED.finditer(word) if m[1] in longest), None):
             raise UsageError(f"{step} has {odd[0]}, but a placeholder is a bare name: {{{odd[1]}}}")
+    limits.COMMAND_LENGTH.check(length, f"{step}, with its values filled in,")
     return words
 
 
 def _pattern(key: str, text: Any) -> re.Pattern[str]:
     if not isinstance(text, str) or not text:
         raise UsageError(f"{key} must be a regular expression in single quotes")
+    limits.PATTERN_LENGTH.check(len(text), key)
     try:
         return re.compile(text, re.MULTILINE)
-    except re.error as error:
-        raise UsageError(f"{key} {text!r} is not a regular expression: {error}") from None
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
+        raise UsageError(f"{key} {quoted(text)} is not a regular expression: {error}") from None
 
 
 def _metric(text: Any) -> re.Pattern[str]:
@@ -157,4 +166,4 @@ def _check_programs(recipe: Recipe, start: Config) -> None:
             mend = "a path starts from the TOML file's folder, and the file must be executable"
         else:
             mend = f"install it, or write ./{program} for a file beside the TOML file"
-        raise UsageError(f"{step} cannot start {program!r}; {mend}")
+        raise UsageError(f"{step} cannot start {quoted(program)}; {mend}")
