@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.devices import H100
-from tuner.core import limits
+from tuner.core import limits, target
 from tuner.core.errors import UsageError
 from tuner.core.expression import Expression
 from tuner.core.problem import Problem
@@ -18,8 +18,8 @@ from tuner.core.text import read_text
 from tuner.core.workload import read_workload
 from tuner.families import stand_ins
 from tuner.families.user import read_kernel
-from tuner.jobs.program.matching import last_match
 from tuner.jobs.program.recipe import read_recipe
+from tuner.search.subject import Rejected
 
 HEADER = "batch,heads,q_len,head_dim\n"
 ONE = "a = [1, 2]"
@@ -79,7 +79,8 @@ WORKLOADS = {
     "lines": (HEADER + "\n" * 2**20, "is over the limit of 1,048,576 lines"),
     "wide row": (HEADER + "," * 10**6, "line 2: this row is over the limit"),
     "wide row of many lines": (HEADER + ('"\n"' + "," * 10**5) * 11, "line 2: this row is over"),
-    "titles": (("x" * 10**5 + "\n") * 11 + HEADER, "line 10: the text down to the header is over"),
+    "titles": (("x" * 10**5 + "\n") * 11 + HEADER, "line 1: found no header"),
+    "short titles": ("x\n" * 10**4 + HEADER, "line 1: found no header"),
     "long cell": (HEADER + "1,2,3," + "x" * 2**18, "line 2: field larger than field limit"),
     "digits": (HEADER + "1,2,3," + "9" * 5000, r"line 2: head_dim '9{99}\.\.\.9{99}' is not a"),
     "long name": (HEADER[:-1] + "," + "x" * 10**5, r"line 1: unknown column 'x{99}\.\.\."),
@@ -122,6 +123,7 @@ SPACES = {
     "combinations": (toml(ONE + fixed(999).replace("[1]", "[1, 2]")), "1,000,000 combinations"),
     "wide configs": (toml(MILLION + fixed(48)), "50,000,000 values"),
     "work": (toml(MILLION, ["a + b + c > -1"] * 30), "200,000,000 steps"),
+    "work of starts": (toml(MILLION, ["a + b + c < 0"], "[[start]]\n" * 99), "200,000,000 steps"),
     "long sum": (toml(rules=["a" + "+a" * 300]), DEPTH),
     "longer sum": (toml(rules=["a" + "+a" * 40_000]), DEPTH),
     "signs": (toml(rules=["-" * 40_000 + "a"]), DEPTH),
@@ -188,10 +190,26 @@ def test_a_kernel_past_a_limit_is_refused(tmp_path):
         read(ONE, "")
 
 
-def test_a_pattern_has_a_deadline():
-    pattern = re.compile(r"^((?:\d+,?)+) nps", re.MULTILINE)
-    assert last_match(pattern, "1 nps é\n2,000 nps\n", 60) == "2,000"
-    assert last_match(pattern, "nps", 60) is None
-    assert last_match(re.compile("on"), "on", 60) == ""
-    with pytest.raises(TimeoutError, match=r"took over 0\.1 s"):
-        last_match(pattern, "1" * 99, 0.1)
+def test_a_pattern_has_a_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MATCH_SECONDS", 0.1)
+    metric = recipe(tmp_path, toml(metric=r"^((?:\d+,?)+) nps")).metric
+    assert [match[1] for match in metric.finditer("1 nps é\n2,000 nps\n")] == ["1", "2,000"]
+    assert metric.search("nps") is None
+    for match in (metric.search, metric.finditer):
+        with pytest.raises(Rejected, match=r"took over 0\.1 s"):
+            match("1" * 99)
+
+
+def test_many_constraints_share_the_memory_for_results():
+    space = parse_space(toml(f"a = {list(range(150))}", ["a + 1"] * 1000), Path("s.toml"))
+    assert sum(1 for _ in space.configs({})) == 150
+    assert sum(rule._remembered.cache_info().currsize for rule in space.constraints) <= 2**17
+
+
+def test_naming_the_guilty_constraints_costs_little_more_than_one_listing(monkeypatch):
+    monkeypatch.setattr(limits, "STEPS", dataclasses.replace(limits.STEPS, most=10**4))
+    rules = ["a >= 0"] * 99 + ["a < 0"]
+    space = parse_space(toml(f"a = {list(range(100))}", rules), Path("s.toml"))
+    assert "'a < 0'" in target.contradiction(space, {})
+    calls = sum(sum(rule._remembered.cache_info()[:2]) for rule in space.constraints)
+    assert calls < 3 * 100 * 100

@@ -58,6 +58,7 @@ SAVED = {
     "wrapped name": CLEAN.replace("head_dim", '"Head\nDim"'),
     "comments with quotes": CLEAN.replace("weight\n", 'weight\n# a,"b\n') + '# c,"d\n',
     "comments in quotes": CLEAN + '"# one, two",,,\n"# 1","2","3","4"\n#note\n',
+    "comment of two lines": CLEAN + '"# one\ntwo",,,\n',
     "bars": CLEAN.replace(",", "|"),
     "rows as wide as a spreadsheet": CLEAN.replace("\n", "," * 16_384 + "\n"),
     "two files joined": CLEAN.replace("0.5\n", "0.5\n\ufeff" + CLEAN.partition("\n")[0] + "\n"),
@@ -156,7 +157,7 @@ def test_a_group_that_looks_like_a_comment_is_a_row(read):
 def test_quotes_tell_a_first_group_from_a_comment(read, group):
     text = f'group,{HEADER}\n"{group}",1,2,3,4\n"# a note, in one cell",,\nb,1,2,3,8\n'
     assert [row.group for row in read(text)] == [group, "b"]
-    with pytest.warns(RuntimeWarning, match="shapes.csv line 2 is left out as a comment"):
+    with pytest.warns(RuntimeWarning, match=r"shapes.csv: each of the lines \[2\] is left out"):
         assert [row.group for row in read(text.replace('"', "", 2))] == ["b"]
 
 

@@ -1,11 +1,11 @@
 """`tune report`."""
 
-import os
 from pathlib import Path
 
 import click
 
 from tuner.cli.output import json_option, print_json
+from tuner.core.text import expanded
 
 
 @click.command("report")
@@ -18,8 +18,7 @@ def command(run: Path, as_json: bool) -> None:
     """
     from tuner.jobs.report import report
 
-    folder = Path(os.path.expanduser(run))  # noqa: PTH111 - Path's raises for an unknown user
-    written = report(folder.absolute())
+    written = report(expanded(run).absolute())
     if as_json:
         print_json(written)
     else:

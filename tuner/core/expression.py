@@ -12,7 +12,7 @@ import simpleeval
 from tuner.core import limits
 from tuner.core.errors import UsageError, quoted, unknown
 
-REMEMBERED = 4096  # results that each expression keeps
+REMEMBERED = 4096  # the most results that an expression keeps
 
 _NODES = (
     *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Name, ast.Constant),
@@ -77,8 +77,8 @@ _THIS_THREAD = _ThisThread()
 class Expression:
     """A parsed expression over the `known` names. Calling it with their values evaluates it."""
 
-    def __init__(self, text: str, known: Iterable[str]) -> None:
-        self.text = text
+    def __init__(self, text: str, known: Iterable[str], remembered: int = REMEMBERED) -> None:
+        self.text, self.remembered = text, remembered
         try:
             self._tree = ast.parse(text.strip(), mode="eval").body
         except (SyntaxError, ValueError):
@@ -101,13 +101,13 @@ class Expression:
             if name not in known:
                 raise UsageError(f"{quoted(text)}: {unknown('name', name, known)}")
         # An expression names few parameters, so enumerating a space asks the same thing often.
-        self._remembered = functools.lru_cache(REMEMBERED)(self._evaluate)
+        self._remembered = functools.lru_cache(remembered)(self._evaluate)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         return self._remembered(*(values[name] for name in self.names))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Expression, (self.text, self.names)
+        return Expression, (self.text, self.names, self.remembered)
 
     def _nodes(self) -> Iterator[ast.AST]:
         level: list[ast.AST] = [self._tree]
@@ -121,7 +121,9 @@ class Expression:
         evaluator = _THIS_THREAD.evaluator
         evaluator.names = names = dict(zip(self.names, values, strict=True))
         try:
-            return evaluator.eval(self.text, self._tree)
+            if isinstance(value := evaluator.eval(self.text, self._tree), list | tuple):
+                raise TypeError("it gives a list; join conditions with `and`, not with commas")
+            return value
         except (
             ArithmeticError,
             TypeError,

@@ -29,6 +29,7 @@ FILE_BYTES = Limit(256 * _MIB, "bytes", _WRONG_FILE)
 WORKLOAD_BYTES = Limit(32 * _MIB, "bytes", _WRONG_FILE)
 LINES = Limit(2**20, "lines", "give each shape one row, with a weight")
 ROW_LENGTH = Limit(1_000_000, "characters", _WRONG_FILE)
+TITLES = 10_000  # lines among which the header is sought
 SHAPES = Limit(100_000, "different shapes", "keep those that are called most")
 # A softcap must fit fp32, and weights are added up and multiplied by times.
 CELL_NUMBER = 1e38

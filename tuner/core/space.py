@@ -14,12 +14,13 @@ from tuner.core.device import Device
 from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.expression import REMEMBERED, Expression
 from tuner.core.problem import Problem
-from tuner.core.text import read_text
+from tuner.core.text import printable, read_text
 from tuner.core.toml import parse_toml
 
 _DEVICE_FACTS = ("vendor", "arch", "matrix_units", "multiprocessors", "shared_bytes", "warp_size")
 FACT_NAMES = (*(field.name for field in fields(Problem)), *_DEVICE_FACTS)
 _TARGETS = ("kernel", "command")
+_REMEMBERED_IN_ALL = 2**17  # results, shared among the constraints
 _NO_MORE: Any = object()
 
 
@@ -69,7 +70,7 @@ class Space:
 
         def steps(rule: Expression, calls: int) -> int:
             cases = math.prod(len(self.parameters[n]) for n in rule.names if n in self.parameters)
-            return calls + rule.terms * (cases if cases <= REMEMBERED else calls)
+            return calls + rule.terms * (cases if cases <= rule.remembered else calls)
 
         due = self._due()
         due[-1] += of_each_config
@@ -83,7 +84,9 @@ class Space:
         limits.COMBINATIONS.check(size, f"the space's size, {stated},")
         width = len(self.parameters)
         limits.CONFIG_VALUES.check(size * width, f"a list of {size:,} configs of {width} values")
-        limits.STEPS.check(self.steps(of_each_config), "testing every combination")
+        steps = 0
+        for part in itertools.chain([self], (self.fixed(start.values) for start in self.starts)):
+            limits.STEPS.check(steps := steps + part.steps(of_each_config), "testing every config")
 
     def _due(self) -> list[list[Expression]]:
         """The constraints that can first be tested once 0, 1, 2... parameters have a value."""
@@ -95,10 +98,10 @@ class Space:
 
     def fixed(self, values: Config) -> "Space":
         """The part of it in which these parameters have these values."""
-        parameters = {
-            name: tuple(value for value in listed if values.get(name, value) == value)
-            for name, listed in self.parameters.items()
-        }
+        parameters = dict(self.parameters)
+        for name in parameters.keys() & values.keys():
+            listed, value = parameters[name], values[name]
+            parameters[name] = (listed[listed.index(value)],) if value in listed else ()
         return replace(self, parameters=parameters)
 
     def starting_points(self, known: Mapping[str, Any]) -> list[Config]:
@@ -122,17 +125,15 @@ def parse_space(text: str, path: Path) -> Space:
         if not isinstance(constraints, list) or not all(isinstance(c, str) for c in constraints):
             raise UsageError("constraints must be a list of expressions in quotes")
         limits.LISTED.check(len(constraints), "constraints")
-        rules = tuple(Expression(rule, (*parameters, *fact_names)) for rule in constraints)
+        share = min(REMEMBERED, _REMEMBERED_IN_ALL // max(len(constraints), 1))
+        rules = tuple(Expression(rule, (*parameters, *fact_names), share) for rule in constraints)
         rows = table.get("start", [])
         rows = rows if isinstance(rows, list) else [rows]
         limits.LISTED.check(len(rows), "[[start]]")
         starts = tuple(_start(_table(row, "start"), parameters, fact_names) for row in rows)
-        space = Space(path, text, parameters, rules, starts, targets)
-        if targets:  # the built-in spaces may be larger, since they are known to prune early
-            space.check_size()
     except UsageError as error:
-        raise UsageError(f"{path.name}: {error}") from None
-    return space
+        raise UsageError(printable(f"{path.name}: {error}")) from None
+    return Space(path, text, parameters, rules, starts, targets)
 
 
 def _table(value: object, name: str) -> dict[str, Any]:

@@ -3,9 +3,7 @@
 import csv
 import math
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from tuner.core import limits
 from tuner.core.errors import UsageError, quoted, unknown
@@ -15,22 +13,7 @@ _INVISIBLE = "\ufeff\u200b\x1a"  # left where files were joined or text was past
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '\u2019])\d{3}((?P=mark)\d{3})*")
 
-
 Cells = dict[int, str]  # by position in the row, without the empty ones
-
-
-@dataclass(frozen=True)
-class Columns:
-    known: Sequence[str]
-    required: Sequence[str]  # these hold whole numbers
-    label: str  # the one that may hold any text
-
-
-@dataclass(frozen=True)
-class Record:
-    line: int
-    cells: dict[str, str]  # by column, without the empty ones
-    separator: str
 
 
 def inert(text: str) -> str:
@@ -71,129 +54,94 @@ def number(text: str, separator: str = ",") -> float:
     raise ValueError("is not a number")
 
 
-def records(text: str, columns: Columns, name: str) -> Iterator[Record]:
-    """The rows under the header. Messages begin with the file's name and the line."""
-    limits.LINES.check(text.count("\n"), name)
-    reader = _Reader(text, columns, name)
-    try:
-        yield from reader.records()
-    except (UsageError, csv.Error) as error:
-        raise UsageError(f"{name} line {reader.line}: {error}") from None
+class Table:
+    """The `required` columns hold whole numbers, and `label` may hold any text."""
 
-
-class _Reader:
-    """Every line is a title, the header, empty, a comment or part of a row, or else is refused."""
-
-    def __init__(self, text: str, columns: Columns, name: str) -> None:
+    def __init__(self, text: str, known: Sequence[str], required: Sequence[str], label: str):
         self._lines = [line.lstrip(_INVISIBLE) + "\n" for line in text.split("\n")]
-        self._columns, self._name = columns, name
+        self._top = min(f"{text}\n".count("\n", 0, limits.ROW_LENGTH.most), limits.TITLES)
+        self._known, self._required, self._label = known, required, label
         self._taken = 0  # how many lines have been read
-        self.line = 1  # where the row in hand begins
+        self.line, self.separator = 1, ","  # the line on which the row in hand begins
+        self.doubtful: list[int] = []  # the lines of comments that may have been meant as rows
 
-    def records(self) -> Iterator[Record]:
-        separator = self._find_header()
-        header = self._header(self._next_row(separator))
-        label_is_first = header.get(0) == self._columns.label
+    def rows(self) -> Iterator[dict[str, str]]:
+        """By column. Each line is a row, a title, the header, empty or a comment, or is refused."""
+        self._skip_titles(self._lines[: self._top])
+        header = self._header(self._next_row(label_is_first=False))
         while self._taken < len(self._lines):
-            if self._skip_comment(separator, label_is_first):
-                continue
-            cells = self._next_row(separator)
-            # A spreadsheet may put a comment in quotes, but so it may a label that begins with #.
-            if not cells or (_is_comment(cells) and (len(cells) == 1 or not label_is_first)):
-                continue
-            if self._lacking(cells):
-                yield Record(self.line, _by_column(header, cells), separator)
-            elif self._header(cells) != header:
-                raise UsageError("this header differs from the first; give each its own file")
+            if not self._lacking(cells := self._next_row(header.get(0) == self._label)):
+                if self._header(cells) != header:
+                    raise UsageError("this header differs from the first; give each its own file")
+            elif stray := [f"{at + 1}, {quoted(cells[at])}" for at in cells if at not in header]:
+                raise UsageError(f"cell {stray[0]}, stands under no column's name")
+            elif cells:
+                yield {header[at]: cell for at, cell in cells.items()}
 
-    def _find_header(self) -> str:
-        """Moves on to the first line that names every required column. Returns its separator."""
-        nearest: Cells = {}
-        nearest_line = length = 0
-        fewest = len(self._columns.required)
-        for index, line in enumerate(self._lines):
-            self._taken, self.line, length = index, index + 1, length + len(line)
-            limits.ROW_LENGTH.check(length, "the text down to the header")
-            if line.isspace() or line.lstrip().startswith("#"):
+    def _skip_titles(self, lines: list[str]) -> None:
+        """Of the lines above the first row, the header is the first that lacks fewest columns."""
+        fewest, fault = len(self._required), "found no header"
+        for index, line in enumerate(lines):
+            if line.lstrip().startswith("#"):
                 continue
             for separator in _SEPARATORS:
-                # Each name may be wrapped once within its cell.
-                cells = _cells(self._lines[index : index + len(self._columns.known)], separator)
-                if not (lacking := self._lacking(cells)):
-                    return separator
-                if len(lacking) < fewest and len(cells) > 1:
-                    nearest, nearest_line, fewest = cells, self.line, len(lacking)
-            if any(self._is_row(line, separator) for separator in _SEPARATORS):
-                fault = "no header stands above this row"
+                wrapped = lines[index : index + len(self._known)]  # as in "Head\nDim"
+                if (count := len(self._lacking(_cells(wrapped, separator)))) < fewest:
+                    fewest, self._taken, self.separator = count, index, separator
+            if not fewest or any(self._is_row(line, separator) for separator in _SEPARATORS):
+                self.line, fault = index + 1, "no header stands above this row"
                 break
-        else:
-            self.line, fault = 1, "found no header"
-        if nearest:
-            self.line = nearest_line
-            fault = f"the header lacks {', '.join(self._lacking(self._header(nearest)))}"
-        raise UsageError(f"{fault}; name the columns in a row: {','.join(self._columns.required)}")
+        if fewest == len(self._required):
+            raise UsageError(f"{fault}; name the columns in a row: {','.join(self._required)}")
 
-    def _skip_comment(self, separator: str, label_is_first: bool) -> bool:
-        """A comment ends with its line, whatever quotes it holds."""
-        line, self.line = self._lines[self._taken], self._taken + 1
-        if not line.lstrip().startswith("#"):
-            return False
-        limits.ROW_LENGTH.check(len(line), "this row")
-        if not _is_comment(_cells([line], separator)):
-            return False
-        if label_is_first and self._is_row(line, separator):
-            warnings.warn(
-                f"{self._name} line {self.line} is left out as a comment; if it is a row, put its "
-                f"{self._columns.label} in quotes",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        self._taken += 1
-        return True
+    def _next_row(self, label_is_first: bool) -> Cells:
+        """Empty for a comment. A first cell such as `#1` or `#REF!` is data."""
+        line, lines, self.line = self._lines[self._taken], self._row_lines(), self._taken + 1
+        is_bare = line.lstrip().startswith("#")  # it ends with its line, whatever quotes it holds
+        cells = _cells([next(lines)] if is_bare else lines, self.separator)
+        if not re.match("#" if len(cells) == 1 else r"#(\s|$)", cells.get(0, "")):
+            return cells
+        if label_is_first and is_bare and self._is_row(line, self.separator):
+            self.doubtful.append(self.line)
+        return cells if label_is_first and not is_bare and len(cells) > 1 else {}
 
-    def _next_row(self, separator: str) -> Cells:
-        """It goes on over several lines where a cell in quotes does."""
-
-        def lines() -> Iterator[str]:
-            first, length = self._taken, 0
-            for index in range(first, len(self._lines)):
-                line, self._taken = self._lines[index], index + 1
-                limits.ROW_LENGTH.check(length := length + len(line), "this row")
-                # Between two stray quotes, rows would pass for the text of one cell.
-                if index > first and self._is_row(line.replace('"', ""), separator):
-                    break
-                yield line
-            raise UsageError("a quote is never closed")
-
-        return _cells(lines(), separator)
+    def _row_lines(self) -> Iterator[str]:
+        """A row takes as many of these as its cells in quotes need."""
+        first, length = self._taken, 0
+        for index in range(first, len(self._lines)):
+            line, self._taken = self._lines[index], index + 1
+            limits.ROW_LENGTH.check(length := length + len(line), "this row")
+            # Between two stray quotes, rows would pass for the text of one cell.
+            if index > first and self._is_row(line.replace('"', ""), self.separator):
+                break
+            yield line
+        raise UsageError("a quote is never closed")
 
     def _is_row(self, line: str, separator: str) -> bool:
         """Whether it has a whole number for each required column, or one fewer and no text."""
-        cells = _cells([line], separator).values()
-        numbers = sum(map(_is_whole, cells))
-        return numbers + (numbers == len(cells)) >= len(self._columns.required)
+        whole = [_is_whole(cell) for cell in _cells([line], separator).values()]
+        return sum(whole) + all(whole) >= len(self._required)
 
     def _lacking(self, cells: Cells) -> list[str]:
-        """The required columns that these cells do not name."""
         names = {keyword(cell) for cell in cells.values() if cell[0].isalpha()}
-        return [name for name in self._columns.required if name not in names]
+        return [name for name in self._required if name not in names]
 
     def _header(self, cells: Cells) -> Cells:
-        header: Cells = {}
-        for position, cell in cells.items():
-            if (name := keyword(cell)) not in self._columns.known:
-                raise unknown("column", name, self._columns.known)
-            if name in header.values():
+        names = [keyword(cell) for cell in cells.values()]
+        for name in names:
+            if name not in self._known:
+                raise unknown("column", name, self._known)
+            if names.count(name) > 1:
                 raise UsageError(f"the column {name} appears twice")
-            header[position] = name
-        return header
+        if lacking := self._lacking(cells):
+            raise UsageError(f"the header lacks {', '.join(lacking)}")
+        return dict(zip(cells, names, strict=True))
 
 
 def _cells(lines: Iterable[str], separator: str) -> Cells:
     """Of the first row in these lines."""
     raw = next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-    cells = ((at, cell.strip().strip(_INVISIBLE)) for at, cell in enumerate(raw) if cell)
-    return {position: cell for position, cell in cells if cell}
+    return {at: cell for at, text in enumerate(raw) if (cell := text.strip().strip(_INVISIBLE))}
 
 
 def _is_whole(cell: str) -> bool:
@@ -201,16 +149,3 @@ def _is_whole(cell: str) -> bool:
         return bool(_THOUSANDS.fullmatch(cell)) or number(cell).is_integer()
     except ValueError:
         return False
-
-
-def _is_comment(cells: Cells) -> bool:
-    # A row whose first cell merely begins with the mark, as in `#1,64,24` or `#REF!,24`, is data.
-    first = cells.get(0, "")
-    return first.startswith("#") and (len(cells) == 1 or not first[1:2].strip())
-
-
-def _by_column(header: Cells, cells: Cells) -> dict[str, str]:
-    for position, cell in cells.items():
-        if position not in header:
-            raise UsageError(f"cell {position + 1}, {quoted(cell)}, stands under no column's name")
-    return {header[position]: cell for position, cell in cells.items()}

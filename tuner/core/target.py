@@ -1,30 +1,25 @@
 """What the [kernel] and [command] tables of a user's space have in common."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuner.core.errors import UsageError, unknown
+from tuner.core import limits
+from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.expression import Expression
 from tuner.core.space import Space, read_space
-
-# The built-in spaces may have more, since their constraints are known to prune early.
-_MAX_COMBINATIONS = 1_000_000
+from tuner.core.text import expanded, printable
 
 
 def read_users_space(path: Path) -> Space:
     """Its path is made absolute, since what it names is relative to its folder."""
-    space = read_space(path.expanduser())
-    if len(space.targets) > 1:
-        raise UsageError(f"{path.name}: it has both [kernel] and [command]; keep one")
-    if (size := math.prod(map(len, space.parameters.values()))) > _MAX_COMBINATIONS:
-        raise UsageError(
-            f"{path.name}: the space has {size:,} combinations, over the limit of "
-            f"{_MAX_COMBINATIONS:,}; list fewer values"
-        )
+    space = read_space(expanded(path))
+    with blaming(space):
+        if len(space.targets) > 1:
+            raise UsageError("it has both [kernel] and [command]; keep one")
+        space.check_size()  # the built-in spaces may be larger, since they are known to prune early
     return replace(space, path=space.path.absolute())
 
 
@@ -34,7 +29,7 @@ def blaming(space: Space) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{space.path.name}: {error}") from None
+        raise UsageError(printable(f"{space.path.name}: {error}")) from None
 
 
 def target_table(
@@ -56,20 +51,25 @@ def target_table(
 def contradiction(space: Space, known: Mapping[str, Any]) -> str | None:
     """Which constraints leave no config, or None if some config meets them all."""
 
-    def can_hold(rules: Sequence[Expression]) -> bool:
+    def part(rules: Sequence[Expression]) -> Space:
         named = {name for rule in rules for name in rule.names}
         parameters = {name: values for name, values in space.parameters.items() if name in named}
-        part = replace(space, parameters=parameters, constraints=tuple(rules))
-        return next(part.configs(known), None) is not None
+        return replace(space, parameters=parameters, constraints=tuple(rules))
+
+    def can_hold(rules: Sequence[Expression]) -> bool:
+        return next(part(rules).configs(known), None) is not None
 
     guilty = list(space.constraints)
     if can_hold(guilty):
         return None
+    steps = 0
     for rule in reversed(space.constraints):
         rest = [other for other in guilty if other is not rule]
+        if (steps := steps + part(rest).steps()) > limits.STEPS.most:
+            break  # the shortest list is not worth a longer wait
         with contextlib.suppress(UsageError):  # this rule may guard another's division
             guilty = guilty if can_hold(rest) else rest
-    listed = " and ".join(repr(rule.text) for rule in guilty)
+    listed = " and ".join(quoted(rule.text) for rule in guilty)
     if len(guilty) == 1:
         return f"the constraint {listed} leaves no config"
     return f"the constraints {listed} together leave no config"

@@ -12,6 +12,11 @@ from tuner.core.errors import UsageError
 _CHUNK_BYTES = 2**20
 
 
+def expanded(path: str | Path) -> Path:
+    """With `~` as the home folder. `Path.expanduser` raises where that is unknown."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: Path, limit: limits.Limit = limits.FILE_BYTES) -> str:
     """The file's text, with no byte-order mark and with every line ending in a line feed."""
     match = charset_normalizer.from_bytes(
@@ -24,24 +29,26 @@ def read_text(path: Path, limit: limits.Limit = limits.FILE_BYTES) -> str:
         preemptive_behaviour=False,  # words such as `coding: cp1252` in the file decide nothing
     ).best()
     if match is None or "\0" in (text := str(match)):
-        raise UsageError(f"{path} is not a text file; save it as UTF-8 text (a workload as CSV)")
+        mend = "save it as UTF-8 text (a workload as CSV)"
+        raise UsageError(f"{printable(str(path))} is not a text file; {mend}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_bytes(path: Path, limit: limits.Limit) -> bytes:
     """All that a file or a pipe holds. It reads little more than the limit of an endless one."""
+    name = printable(str(path))
     chunks: list[bytes] = []
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             if stat.S_ISCHR(status.st_mode) and not file.isatty():
-                raise UsageError(f"cannot read {path}: it is a device, not a file")
-            limit.check(status.st_size, str(path))
+                raise UsageError(f"cannot read {name}: it is a device, not a file")
+            limit.check(status.st_size, name)
             while chunk := file.read(_CHUNK_BYTES):
-                limit.check(len(chunks) * _CHUNK_BYTES + len(chunk), str(path))
+                limit.check(len(chunks) * _CHUNK_BYTES + len(chunk), name)
                 chunks.append(chunk)
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        raise UsageError(f"cannot read {name}: {error.strerror}") from None
     return b"".join(chunks)
 
 

@@ -2,9 +2,9 @@
 
 import csv
 import io
-import os
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,12 @@ from tuner.core import limits, table
 from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.paths import shipped
 from tuner.core.problem import CHOICES, Problem
-from tuner.core.text import printable, read_text
+from tuner.core.text import expanded, printable, read_text
 
 BUILT_IN = ("default", "lc0", "llm", "encoder", "fp32", "benchmark")
 REQUIRED = ("batch", "heads", "q_len", "head_dim")
 COLUMNS = (*(field.name for field in fields(Problem)), "weight", "group")
 
-_TABLE = table.Columns(COLUMNS, REQUIRED, label="group")
 _OPTIONAL_BOUNDS = ("window_left", "window_right", "softcap")
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai", "verdadero"), True),
@@ -45,8 +44,7 @@ class Row:
 def read_workload(name_or_path: str | Path, on_cpu: bool = False) -> list[Row]:
     path = _locate(name_or_path, on_cpu)
     name = printable(path.name)
-    records = table.records(read_text(path, limits.WORKLOAD_BYTES), _TABLE, name)
-    rows = merged((_line(record, name) for record in records), name)
+    rows = merged(_rows(read_text(path, limits.WORKLOAD_BYTES), name), name)
     if not rows:
         raise UsageError(f"{name} has a header but no rows; add a row for each shape")
     return rows
@@ -105,17 +103,27 @@ def _locate(name_or_path: str | Path, on_cpu: bool) -> Path:
     if name_or_path in BUILT_IN:
         name = "default-cpu" if on_cpu and name_or_path == "default" else name_or_path
         return shipped("search_spaces") / "workloads" / f"{name}.csv"
-    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111 - Path's raises for an unknown user
+    path = expanded(name_or_path)
     if re.fullmatch(r"[\w-]{0,64}", str(name_or_path)) and (path.is_dir() or not path.exists()):
         raise UsageError(f"{unknown('workload', str(name_or_path), BUILT_IN)} (or name a CSV file)")
     return path
 
 
-def _line(record: table.Record, name: str) -> Row:
+def _rows(text: str, name: str) -> Iterator[Row]:
+    limits.LINES.check(text.count("\n"), name)
+    sheet = table.Table(text, COLUMNS, REQUIRED, label="group")
     try:
-        return _row(record.cells, record.separator)
-    except UsageError as error:
-        raise UsageError(f"{name} line {record.line}: {error}") from None
+        for cells in sheet.rows():
+            yield _row(cells, sheet.separator)
+    except (UsageError, csv.Error) as error:
+        raise UsageError(f"{name} line {sheet.line}: {error}") from None
+    if sheet.doubtful:
+        warnings.warn(
+            f"{name}: each of the lines {quoted(sheet.doubtful)} is left out as a comment; if it "
+            "is a row, put its group in quotes",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _row(cells: Mapping[str, str], separator: str = ",") -> Row:

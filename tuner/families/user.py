@@ -18,6 +18,7 @@ from tuner.core.expression import Expression
 from tuner.core.problem import Problem, Variant
 from tuner.core.space import FACT_NAMES, Space, facts
 from tuner.core.target import blaming, contradiction, read_users_space, target_table
+from tuner.core.text import printable
 from tuner.families import NAMES
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import too_much_shared
@@ -69,7 +70,8 @@ class UserKernel(Family):
             return f"it runs only on a {'GPU' if self._on_gpu else 'CPU'}"
         known = _facts(problem, device)
         try:
-            return next((f"it serves only {r.text}" for r in self._serves if not r(known)), None)
+            unmet = next((rule for rule in self._serves if not rule(known)), None)
+            return f"it serves only {printable(unmet.text)}" if unmet else None
         except UsageError as error:
             return str(error)
 

@@ -1,43 +1,47 @@
-"""Matches a user's pattern under a deadline, since one such as `(a+)+b` may backtrack for years.
+"""A user's pattern, matched under a deadline: one such as `(a+)+b` may backtrack for years."""
 
-Only a process can be stopped in the middle of a match. That process runs this file as a script,
-which therefore imports only the standard library.
-"""
-
-import collections
-import marshal
+import contextlib
 import re
 import signal
-import subprocess
-import sys
+import threading
+from collections.abc import Iterator
+
+from tuner.core import limits
+from tuner.core.errors import quoted
+from tuner.search.subject import Rejected
 
 
-def last_match(pattern: re.Pattern[str], text: str, seconds: float) -> str | None:
-    """The first group of the last match, which is empty if it has none, or None for no match.
+class Pattern:
+    """Like `re.Pattern`, but a match that takes too long rejects the trial."""
 
-    Raises TimeoutError after so many seconds of processor time.
-    """
-    done = subprocess.run(
-        [sys.executable, "-I", "-S", "-W", "ignore", __file__],
-        input=marshal.dumps((pattern.pattern, pattern.flags, text, seconds)),
-        capture_output=True,
-    )
-    if done.returncode == -signal.SIGPROF:
-        raise TimeoutError(f"the pattern '{pattern.pattern}' took over {seconds:.3g} s to match")
-    if done.returncode:
-        raise ChildProcessError(f"matching '{pattern.pattern}' ended with status {done.returncode}")
-    return marshal.loads(done.stdout)
+    def __init__(self, text: str) -> None:
+        self._compiled = re.compile(text, re.MULTILINE)
+        self.pattern, self.groups = text, self._compiled.groups
 
+    def search(self, output: str) -> re.Match[str] | None:
+        with self._deadline(output):
+            return self._compiled.search(output)
 
-def _main() -> None:
-    source, flags, text, seconds = marshal.loads(sys.stdin.buffer.read())
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, seconds)  # it ends this process, even with the tuner gone
-    pattern = re.compile(source, flags)
-    last = collections.deque(pattern.finditer(text), maxlen=1)
-    found = (last[0].groups("") or [""])[0] if last else None
-    sys.stdout.buffer.write(marshal.dumps(found))
+    def finditer(self, output: str) -> list[re.Match[str]]:
+        with self._deadline(output):
+            return list(self._compiled.finditer(output))
 
+    @contextlib.contextmanager
+    def _deadline(self, output: str) -> Iterator[None]:
+        """Only a signal stops a match, and only the main thread, where commands run, gets one."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        seconds = limits.MATCH_SECONDS + len(output) / 1e6
 
-if __name__ == "__main__":
-    _main()
+        def reject(*_: object) -> None:
+            fault = f"matching {quoted(self.pattern)} took over {seconds:.3g} s"
+            raise Rejected("implausible", f"{fault}; repeat nothing that holds a repeat")
+
+        handler = signal.signal(signal.SIGVTALRM, reject)
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, handler)

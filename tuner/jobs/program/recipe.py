@@ -15,6 +15,7 @@ from tuner.core.config import Config, Value
 from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.space import Space
 from tuner.core.target import blaming, contradiction, target_table
+from tuner.jobs.program.matching import Pattern
 from tuner.store.records import TORCH, Goal
 
 Step = Literal["build", "check", "run"]
@@ -32,8 +33,8 @@ _FORMATTED = re.compile(r"\{ *+(\w++)( *+[:!][^{}]*+| ++)\}")
 class Recipe:
     space: Space
     commands: Mapping[Step, tuple[str, ...]]  # without the steps that the space leaves out
-    metric: re.Pattern[str]
-    require: re.Pattern[str] | None
+    metric: Pattern
+    require: Pattern | None
     goal: Goal
     timeout_s: float  # of each command
 
@@ -136,17 +137,17 @@ def _words(step: Step, listed: Any, space: Space) -> tuple[str, ...]:
     return words
 
 
-def _pattern(key: str, text: Any) -> re.Pattern[str]:
+def _pattern(key: str, text: Any) -> Pattern:
     if not isinstance(text, str) or not text:
         raise UsageError(f"{key} must be a regular expression in single quotes")
     limits.PATTERN_LENGTH.check(len(text), key)
     try:
-        return re.compile(text, re.MULTILINE)
+        return Pattern(text)
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"{key} {quoted(text)} is not a regular expression: {error}") from None
 
 
-def _metric(text: Any) -> re.Pattern[str]:
+def _metric(text: Any) -> Pattern:
     pattern = _pattern("metric", text)
     if not pattern.groups:
         raise UsageError(f"metric {text!r} needs brackets round the number: {_REQUIRED['metric']}")
