@@ -58,6 +58,7 @@ def test_anything_else_is_refused_before_it_runs(text, message):
     [
         *("tiles / zero", "9 ** 9 ** 9", "arch < 3", "'%9999999999d' % 1", "arch * arch"),
         *("arch * 10 ** 12", "99999 * [zero]", "[[[zero] * 99] * 99] * 99", "[arch * 99] * 99"),
+        "tiles < 8, nstages < 2",  # as a tuple it would always hold
         *("[0] * 999 + [0] * 999", "(2 ** 64) ** 64 * (2 ** 64) ** 64", "(9 ** 64) ** 64"),
     ],
 )

@@ -190,6 +190,18 @@ def test_a_kernel_past_a_limit_is_refused(tmp_path):
         read(ONE, "")
 
 
+def test_a_kernel_gives_the_runtime_no_control_character(tmp_path):
+    (tmp_path / "a.cpp").touch()
+    kernel = "[kernel]\nsource = 'a.cpp'\nentry = 'a'\nname = 'a'\ngrid = 1\nblock = 1\n"
+    path = tmp_path / "\x1b.toml"
+    path.write_text(f'[parameters]\n{ONE}\n{kernel}serves = "causal # \\u001b"')
+    assert read_kernel(path).refusal(Problem(1, 1, 1, 8), H100) == r"it serves only causal # \x1b"
+    for text in ("=", "\0", f"[parameters]\n{ONE}"):
+        path.write_text(text)
+        with pytest.raises(UsageError, match=r"\\x1b\.toml"):
+            read_kernel(path)
+
+
 def test_a_pattern_has_a_deadline(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MATCH_SECONDS", 0.1)
     metric = recipe(tmp_path, toml(metric=r"^((?:\d+,?)+) nps")).metric

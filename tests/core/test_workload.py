@@ -59,6 +59,7 @@ SAVED = {
     "comments with quotes": CLEAN.replace("weight\n", 'weight\n# a,"b\n') + '# c,"d\n',
     "comments in quotes": CLEAN + '"# one, two",,,\n"# 1","2","3","4"\n#note\n',
     "comment of two lines": CLEAN + '"# one\ntwo",,,\n',
+    "full-width forms": CLEAN.replace("0.5", "\uff10\uff0e\uff15").replace("fp", "\uff46\uff50"),
     "bars": CLEAN.replace(",", "|"),
     "rows as wide as a spreadsheet": CLEAN.replace("\n", "," * 16_384 + "\n"),
     "two files joined": CLEAN.replace("0.5\n", "0.5\n\ufeff" + CLEAN.partition("\n")[0] + "\n"),
@@ -112,6 +113,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name):
         (f"{HEADER}\n#REF!,2,3,4\n", "line 2: batch '#REF!' is not a number"),
         (f'{HEADER},group\n1,2,3,4,"\n1,2,3,8,"\n', "line 2: a quote is never closed"),
         (f'group,{HEADER}\n"a,1,2,3,4\nb",1,2,3,8\n', "line 2: a quote is never closed"),
+        ('batch,heads,group,q_len,head_dim\n1,2,"a,3,4\n1,2,b",3,8\n', "line 2: a quote is never"),
         (f'{HEADER},group\n1,2,3,4,"a', "line 2: a quote is never closed"),
         (f"{HEADER}\n1,2,10\xb3,4\n", "line 2: q_len '10\xb3' is not a number"),
         (f"{HEADER},weight\n1,2,3,4,1e308\n", "line 2: weight '1e308' is over the limit"),
@@ -151,6 +153,10 @@ def test_repeats_add_their_weights(read):
 
 def test_a_group_that_looks_like_a_comment_is_a_row(read):
     assert read(f"group,{HEADER}\n#1,1,2,3,4\n") == [Row(Problem(1, 2, 3, 4), 1, "#1")]
+
+
+def test_a_first_group_may_take_two_lines(read):
+    assert read(f'group,{HEADER}\n"a\nb",1,2,3,4\n') == [Row(Problem(1, 2, 3, 4), 1, "a\nb")]
 
 
 @pytest.mark.parametrize("group", ["#", "# 1 model"])

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from tuner.core import limits
@@ -28,13 +29,13 @@ def restored(cell: str) -> str:
 
 def keyword(text: str) -> str:
     """A name in its plain spelling: `Head Dim`, `head-dim` and `headDim` give `head_dim`."""
-    text = re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", text)
+    text = re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", text))
     return re.sub(r"[\s_-]+", "_", text.strip().lower())
 
 
 def number(text: str, separator: str = ",") -> float:
     """A finite number. Raises ValueError, whose text completes a sentence about the cell."""
-    text = re.sub(r"\s", " ", text).replace("\u2212", "-").removeprefix("'")
+    text = re.sub(r"\s", " ", text).replace("\u2212", "-").replace("\uff0e", ".").removeprefix("'")
     if grouped := _THOUSANDS.fullmatch(text):
         mark = grouped["mark"]
         # Files separated by commas come from places where a point marks the decimals.
@@ -99,6 +100,10 @@ class Table:
         line, lines, self.line = self._lines[self._taken], self._row_lines(), self._taken + 1
         is_bare = line.lstrip().startswith("#")  # it ends with its line, whatever quotes it holds
         cells = _cells([next(lines)] if is_bare else lines, self.separator)
+        # Between two stray quotes, rows would pass for the text of one cell.
+        texts = (re.sub('["\n]', self.separator, c) for c in cells.values() if not _is_whole(c))
+        if self._taken > self.line and any(self._is_row(text, self.separator) for text in texts):
+            raise UsageError("a quote is never closed")
         if not re.match("#" if len(cells) == 1 else r"#(\s|$)", cells.get(0, "")):
             return cells
         if label_is_first and is_bare and self._is_row(line, self.separator):
@@ -107,13 +112,10 @@ class Table:
 
     def _row_lines(self) -> Iterator[str]:
         """A row takes as many of these as its cells in quotes need."""
-        first, length = self._taken, 0
-        for index in range(first, len(self._lines)):
-            line, self._taken = self._lines[index], index + 1
+        length = 0
+        while self._taken < len(self._lines):
+            line, self._taken = self._lines[self._taken], self._taken + 1
             limits.ROW_LENGTH.check(length := length + len(line), "this row")
-            # Between two stray quotes, rows would pass for the text of one cell.
-            if index > first and self._is_row(line.replace('"', ""), self.separator):
-                break
             yield line
         raise UsageError("a quote is never closed")
 
