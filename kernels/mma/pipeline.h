@@ -2,8 +2,7 @@
 // K's and then V's, and while one is in use the next NSTAGES - 1 are on their way.
 #pragma once
 
-#include "mma/scheduler.h"
-#include "mma/staged.h"
+#include "mma/padding.h"
 
 // A thread's way through K or V, whose rows have kDim elements.
 template <int kDim, int kWidth>
@@ -40,9 +39,11 @@ class Pipeline {
  public:
   static constexpr int kAhead = NSTAGES - 1;
 
-  DEVICE Pipeline(const AttentionArgs& args, const Work& work)
+  DEVICE Pipeline(const AttentionArgs& args, const Work& work, const Padding& padding)
       : keys_(work.key_rows(args.key, args.key_strides, StagedKeys::head()), work.keys),
         values_(work.key_rows(args.value, args.value_strides, StagedValues::head()), work.keys),
+        padding_(padding),
+        step_key_(work.keys.begin),
         keys_left_(work.keys.end - work.keys.begin),
         one_step_(work.one_step) {}
 
@@ -86,13 +87,16 @@ class Pipeline {
       request<kSlice>(slot_);
       land<kSlice>();
       gpu::wait_for_copies<0>();
+      padding_.clear<(kSlice < kKeySlices)>(slice, step_key_);
       slice.publish([] {});
     } else {
       land<kSlice + kAhead - 1>();
       gpu::wait_for_copies<kAhead - 1>();
+      padding_.clear<(kSlice < kKeySlices)>(slice, step_key_);
       slice.publish([&] { request<kSlice + kAhead>(slot_ == 0 ? kAhead : slot_ - 1); });
     }
     slot_ = slot_ == kAhead ? 0 : slot_ + 1;
+    if (kSlice == kSlices - 1) step_key_ += NBATCH_FA;
     return slice;
   }
 
@@ -150,6 +154,8 @@ class Pipeline {
 
   Stream<HEAD_DIM, kKeyWidth> keys_;
   Stream<V_HEAD_DIM, kValueWidth> values_;
+  const Padding& padding_;
+  int step_key_;   // the first key of the step in use
   int keys_left_;  // from the next step to be requested on
   bool one_step_;
   int slot_ = 0;  // of the next slice to be used
