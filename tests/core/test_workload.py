@@ -60,6 +60,7 @@ SAVED = {
     "comments in quotes": CLEAN + '"# one, two",,,\n"# 1","2","3","4"\n#note\n',
     "comment of two lines": CLEAN + '"# one\ntwo",,,\n',
     "full-width forms": CLEAN.replace("0.5", "\uff10\uff0e\uff15").replace("fp", "\uff46\uff50"),
+    "rows wider than a cell may be": CLEAN.replace(",", ";").replace("\n", ";" * 140_000 + "\n"),
     "bars": CLEAN.replace(",", "|"),
     "rows as wide as a spreadsheet": CLEAN.replace("\n", "," * 16_384 + "\n"),
     "two files joined": CLEAN.replace("0.5\n", "0.5\n\ufeff" + CLEAN.partition("\n")[0] + "\n"),

@@ -1,5 +1,6 @@
 """CSV as spreadsheets and people write it: any separator, titles, empty rows, local numbers."""
 
+import contextlib
 import csv
 import math
 import re
@@ -85,11 +86,13 @@ class Table:
         for index, line in enumerate(lines):
             if line.lstrip().startswith("#"):
                 continue
+            wrapped, is_row = lines[index : index + len(self._known)], False  # as in "Head\nDim"
             for separator in _SEPARATORS:
-                wrapped = lines[index : index + len(self._known)]  # as in "Head\nDim"
-                if (count := len(self._lacking(_cells(wrapped, separator)))) < fewest:
-                    fewest, self._taken, self.separator = count, index, separator
-            if not fewest or any(self._is_row(line, separator) for separator in _SEPARATORS):
+                with contextlib.suppress(csv.Error):  # to a wrong one, a wide row is a huge cell
+                    is_row |= self._is_row(line, separator)
+                    if (count := len(self._lacking(_cells(wrapped, separator)))) < fewest:
+                        fewest, self._taken, self.separator = count, index, separator
+            if is_row or not fewest:
                 self.line, fault = index + 1, "no header stands above this row"
                 break
         if fewest == len(self._required):
