@@ -14,6 +14,7 @@ _SEPARATORS = ",;\t|"
 _INVISIBLE = "\ufeff\u200b\x1a"  # left where files were joined or text was pasted
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '\u2019])\d{3}((?P=mark)\d{3})*")
+_WHOLE = re.compile(r"['+-]?\d+(([,.'\u2019\s]\d{3})*([,.]0*)?|([,.]\d+)?[eE]\+?\d+)")
 
 Cells = dict[int, str]  # by position in the row, without the empty ones
 
@@ -102,11 +103,11 @@ class Table:
         """Empty for a comment. A first cell such as `#1` or `#REF!` is data."""
         line, lines, self.line = self._lines[self._taken], self._row_lines(), self._taken + 1
         is_bare = line.lstrip().startswith("#")  # it ends with its line, whatever quotes it holds
-        cells = _cells([next(lines)] if is_bare else lines, self.separator)
+        cells = _cells([next(lines)] if is_bare else lines, mark := self.separator)
         # Between two stray quotes, rows would pass for the text of one cell.
-        texts = (re.sub('["\n]', self.separator, c) for c in cells.values() if not _is_whole(c))
-        if self._taken > self.line and any(self._is_row(text, self.separator) for text in texts):
-            raise UsageError("a quote is never closed")
+        for text in cells.values() if self._taken > self.line else ():
+            if not _WHOLE.fullmatch(text) and self._is_row(re.sub('["\n]', mark, text), mark):
+                raise UsageError("a quote is never closed")
         if not re.match("#" if len(cells) == 1 else r"#(\s|$)", cells.get(0, "")):
             return cells
         if label_is_first and is_bare and self._is_row(line, self.separator):
@@ -124,7 +125,7 @@ class Table:
 
     def _is_row(self, line: str, separator: str) -> bool:
         """Whether it has a whole number for each required column, or one fewer and no text."""
-        whole = [_is_whole(cell) for cell in _cells([line], separator).values()]
+        whole = [bool(_WHOLE.fullmatch(cell)) for cell in _cells([line], separator).values()]
         return sum(whole) + all(whole) >= len(self._required)
 
     def _lacking(self, cells: Cells) -> list[str]:
@@ -147,10 +148,3 @@ def _cells(lines: Iterable[str], separator: str) -> Cells:
     """Of the first row in these lines."""
     raw = next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
     return {at: cell for at, text in enumerate(raw) if (cell := text.strip().strip(_INVISIBLE))}
-
-
-def _is_whole(cell: str) -> bool:
-    try:
-        return bool(_THOUSANDS.fullmatch(cell)) or number(cell).is_integer()
-    except ValueError:
-        return False
