@@ -53,12 +53,16 @@ def test_anything_else_is_refused_before_it_runs(text, message):
         Expression(text, VALUES)
 
 
+@pytest.mark.parametrize(("a", "b"), [(1, 1), (9, 1), (1, 9)])
+def test_conditions_joined_by_commas_must_all_hold(a, b):
+    assert Expression("a < 8, b < 2", "ab")({"a": a, "b": b}) is (a == b)
+
+
 @pytest.mark.parametrize(
     "text",
     [
         *("tiles / zero", "9 ** 9 ** 9", "arch < 3", "'%9999999999d' % 1", "arch * arch"),
         *("arch * 10 ** 12", "99999 * [zero]", "[[[zero] * 99] * 99] * 99", "[arch * 99] * 99"),
-        "tiles < 8, nstages < 2",  # as a tuple it would always hold
         *("[0] * 999 + [0] * 999", "(2 ** 64) ** 64 * (2 ** 64) ** 64", "(9 ** 64) ** 64"),
     ],
 )

@@ -121,9 +121,7 @@ class Expression:
         evaluator = _THIS_THREAD.evaluator
         evaluator.names = names = dict(zip(self.names, values, strict=True))
         try:
-            if isinstance(value := evaluator.eval(self.text, self._tree), list | tuple):
-                raise TypeError("it gives a list; join conditions with `and`, not with commas")
-            return value
+            value = evaluator.eval(self.text, self._tree)
         except (
             ArithmeticError,
             TypeError,
@@ -132,3 +130,7 @@ class Expression:
             simpleeval.InvalidExpression,
         ) as error:
             raise UsageError(f"{quoted(self.text)} fails at {quoted(names)}: {error}") from None
+        # To Python, `a < 8, b < 2` is a tuple, which is true whatever it holds.
+        if isinstance(value, list | tuple) and any(isinstance(item, bool) for item in value):
+            return all(value)
+        return value
