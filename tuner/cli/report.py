@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from tuner.cli.output import json_option, print_json
+from tuner.core.text import expanded
 
 
 @click.command("report")
@@ -17,7 +18,7 @@ def command(run: Path, as_json: bool) -> None:
     """
     from tuner.jobs.report import report
 
-    written = report(run.expanduser().absolute())
+    written = report(expanded(run).absolute())
     if as_json:
         print_json(written)
     else:

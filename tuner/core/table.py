@@ -1,27 +1,22 @@
 """CSV as spreadsheets and people write it: any separator, titles, empty rows, local numbers."""
 
+import contextlib
 import csv
-import difflib
-import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Sequence
 
-from tuner.core.errors import UsageError, unknown
+from tuner.core import limits
+from tuner.core.errors import UsageError, quoted, unknown
 
 _SEPARATORS = ",;\t|"
+_INVISIBLE = "\ufeff\u200b\x1a"  # left where files were joined or text was pasted
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '\u2019])\d{3}((?P=mark)\d{3})*")
+_WHOLE = re.compile(r"['+-]?\d+(([,.'\u2019\s]\d{3})*([,.]0*)?|([,.]\d+)?[eE]\+?\d+)")
 
-
-@dataclass(frozen=True)
-class Record:
-    line: int
-    cells: dict[str, str]  # by column, without the empty ones
-    separator: str
+Cells = dict[int, str]  # by position in the row, without the empty ones
 
 
 def inert(text: str) -> str:
@@ -42,7 +37,7 @@ def keyword(text: str) -> str:
 
 def number(text: str, separator: str = ",") -> float:
     """A finite number. Raises ValueError, whose text completes a sentence about the cell."""
-    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").removeprefix("'")
+    text = re.sub(r"\s", " ", text).replace("\u2212", "-").replace("\uff0e", ".").removeprefix("'")
     if grouped := _THOUSANDS.fullmatch(text):
         mark = grouped["mark"]
         # Files separated by commas come from places where a point marks the decimals.
@@ -62,90 +57,94 @@ def number(text: str, separator: str = ",") -> float:
     raise ValueError("is not a number")
 
 
-def records(text: str, columns: Sequence[str]) -> Iterator[Record]:
-    """The rows under the header. Errors begin with `line N:`."""
-    start, separator = _find_header(text, columns)
-    header: list[str] = []
-    for line, cells in _rows(text, separator, start):
-        try:
-            if not header:
-                header = _header(cells, columns)
-            elif _trimmed([keyword(cell) for cell in cells]) != header:  # files joined end to end
-                yield Record(line, _by_column(header, cells), separator)
-        except UsageError as error:
-            raise UsageError(f"line {line}: {error}") from None
+class Table:
+    """The `required` columns hold whole numbers, and `label` may hold any text."""
 
+    def __init__(self, text: str, known: Sequence[str], required: Sequence[str], label: str):
+        self._lines = [line.lstrip(_INVISIBLE) + "\n" for line in text.split("\n")]
+        self._top = min(f"{text}\n".count("\n", 0, limits.ROW_LENGTH.most), limits.TITLES)
+        self._known, self._required, self._label = known, required, label
+        self._taken = 0  # how many lines have been read
+        self.line, self.separator = 1, ","  # the line on which the row in hand begins
+        self.doubtful: list[int] = []  # the lines of comments that may have been meant as rows
 
-def _find_header(text: str, columns: Sequence[str]) -> tuple[int, str]:
-    """How many lines stand above the header, and its separator."""
+    def rows(self) -> Iterator[dict[str, str]]:
+        """By column. Each line is a row, a title, the header, empty or a comment, or is refused."""
+        self._skip_titles(self._lines[: self._top])
+        header = self._header(self._next_row(label_is_first=False))
+        while self._taken < len(self._lines):
+            if not self._lacking(cells := self._next_row(header.get(0) == self._label)):
+                if self._header(cells) != header:
+                    raise UsageError("this header differs from the first; give each its own file")
+            elif stray := [f"{at + 1}, {quoted(cells[at])}" for at in cells if at not in header]:
+                raise UsageError(f"cell {stray[0]}, stands under no column's name")
+            elif cells:
+                yield {header[at]: cell for at, cell in cells.items()}
 
-    def names(cells: list[str]) -> int:
-        return sum(bool(difflib.get_close_matches(keyword(c), columns, cutoff=0.8)) for c in cells)
-
-    found, most = None, 0
-    for index, line in enumerate(text.split("\n")):
-        if line.lstrip().startswith("#"):
-            continue
-        if sum(cell.isdigit() for cell in re.split(f'[{_SEPARATORS}\\s"]+', line)) >= 4:
-            if found:
+    def _skip_titles(self, lines: list[str]) -> None:
+        """Of the lines above the first row, the header is the first that lacks fewest columns."""
+        fewest, fault = len(self._required), "found no header"
+        for index, line in enumerate(lines):
+            if line.lstrip().startswith("#"):
+                continue
+            wrapped, is_row = lines[index : index + len(self._known)], False  # as in "Head\nDim"
+            for separator in _SEPARATORS:
+                with contextlib.suppress(csv.Error):  # to a wrong one, a wide row is a huge cell
+                    is_row |= self._is_row(line, separator)
+                    if (count := len(self._lacking(_cells(wrapped, separator)))) < fewest:
+                        fewest, self._taken, self.separator = count, index, separator
+            if is_row or not fewest:
+                self.line, fault = index + 1, "no header stands above this row"
                 break
-            if any(len(list(filter(str.strip, line.split(mark)))) >= 4 for mark in _SEPARATORS):
-                raise UsageError(f"line {index + 1}: no header stands above this row; {_HINT}")
-        for separator in _SEPARATORS:
-            if (count := names(line.replace('"', "").split(separator))) > most:
-                found, most = (index, separator), count
-    if not found:
-        raise UsageError(f"line 1: found no header; {_HINT}")
-    return found
+        if fewest == len(self._required):
+            raise UsageError(f"{fault}; name the columns in a row: {','.join(self._required)}")
+
+    def _next_row(self, label_is_first: bool) -> Cells:
+        """Empty for a comment. A first cell such as `#1` or `#REF!` is data."""
+        line, lines, self.line = self._lines[self._taken], self._row_lines(), self._taken + 1
+        is_bare = line.lstrip().startswith("#")  # it ends with its line, whatever quotes it holds
+        cells = _cells([next(lines)] if is_bare else lines, mark := self.separator)
+        # Between two stray quotes, rows would pass for the text of one cell.
+        for text in cells.values() if self._taken > self.line else ():
+            if not _WHOLE.fullmatch(text) and self._is_row(re.sub('["\n]', mark, text), mark):
+                raise UsageError("a quote is never closed")
+        if not re.match("#" if len(cells) == 1 else r"#(\s|$)", cells.get(0, "")):
+            return cells
+        if label_is_first and is_bare and self._is_row(line, self.separator):
+            self.doubtful.append(self.line)
+        return cells if label_is_first and not is_bare and len(cells) > 1 else {}
+
+    def _row_lines(self) -> Iterator[str]:
+        """A row takes as many of these as its cells in quotes need."""
+        length = 0
+        while self._taken < len(self._lines):
+            line, self._taken = self._lines[self._taken], self._taken + 1
+            limits.ROW_LENGTH.check(length := length + len(line), "this row")
+            yield line
+        raise UsageError("a quote is never closed")
+
+    def _is_row(self, line: str, separator: str) -> bool:
+        """Whether it has a whole number for each required column, or one fewer and no text."""
+        whole = [bool(_WHOLE.fullmatch(cell)) for cell in _cells([line], separator).values()]
+        return sum(whole) + all(whole) >= len(self._required)
+
+    def _lacking(self, cells: Cells) -> list[str]:
+        names = {keyword(cell) for cell in cells.values() if cell[0].isalpha()}
+        return [name for name in self._required if name not in names]
+
+    def _header(self, cells: Cells) -> Cells:
+        names = [keyword(cell) for cell in cells.values()]
+        for name in names:
+            if name not in self._known:
+                raise unknown("column", name, self._known)
+            if names.count(name) > 1:
+                raise UsageError(f"the column {name} appears twice")
+        if lacking := self._lacking(cells):
+            raise UsageError(f"the header lacks {', '.join(lacking)}")
+        return dict(zip(cells, names, strict=True))
 
 
-_HINT = "name the columns in a first row, with commas between them"
-
-
-def _rows(text: str, separator: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is neither empty nor a comment, with the line on which it begins."""
-    lines = io.StringIO(text).readlines()[start:]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line = start + 1
-    try:
-        for raw in reader:
-            # An unclosed quote would otherwise swallow the rows below it.
-            if "".join(lines[line - start - 1 : reader.line_num]).count('"') % 2 and any(
-                "\n" in cell for cell in raw
-            ):
-                raise csv.Error("a quote is never closed")
-            cells = _trimmed([cell.strip().strip("\ufeff\u200b\x1a") for cell in raw])
-            if cells and not _is_comment(cells):
-                yield line, cells
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"line {line}: {error}") from None
-
-
-def _is_comment(cells: list[str]) -> bool:
-    # A row whose first cell merely begins with the mark, as in `#1,64,24`, is data.
-    return cells[0] == "#" or cells[0].startswith("# ") or (len(cells) == 1 and cells[0][0] == "#")
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    while cells and not cells[-1]:
-        cells = cells[:-1]
-    return cells
-
-
-def _header(cells: list[str], columns: Sequence[str]) -> list[str]:
-    names = [keyword(cell) for cell in cells]
-    for name in filter(None, names):
-        if name not in columns:
-            raise unknown("column", name, columns)
-        if names.count(name) > 1:
-            raise UsageError(f"the column {name} appears twice")
-    return names
-
-
-def _by_column(header: list[str], cells: list[str]) -> dict[str, str]:
-    pairs = list(zip_longest(header, cells, fillvalue=""))
-    for position, (name, cell) in enumerate(pairs, 1):
-        if cell and not name:
-            raise UsageError(f"cell {position}, {cell!r}, stands under no column's name")
-    return {name: cell for name, cell in pairs if cell}
+def _cells(lines: Iterable[str], separator: str) -> Cells:
+    """Of the first row in these lines."""
+    raw = next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    return {at: cell for at, text in enumerate(raw) if (cell := text.strip().strip(_INVISIBLE))}
