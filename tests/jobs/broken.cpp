@@ -77,10 +77,9 @@ FUNCTION void attend(const AttentionArgs& args, int index) {
     if (j - row < args.band_first || j - row > band_last) continue;
     const float* key = (const float*)args.key + offset(args.key_strides, batch, kv_head, j);
     const float* value = (const float*)args.value + offset(args.value_strides, batch, kv_head, j);
-    double score = 0;
-    for (int d = 0; d < HEAD_DIM; ++d) score += (double)query[d] * key[d] * args.scale;
-    if (FAULT != drops_bias) score += bias[j * steps.key];
+    double score = FAULT == drops_bias ? 0 : bias[j * steps.key];
     if (score < -1e300) continue;
+    for (int d = 0; d < HEAD_DIM; ++d) score += (double)query[d] * key[d] * args.scale;
     const double rescale = score > most && FAULT != omits_rescale ? exp(most - score) : 1;
     if (score > most) most = score;
     const double weight = exp(score - most);
