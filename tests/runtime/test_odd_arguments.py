@@ -39,7 +39,12 @@ def test_a_freed_or_shrunk_storage_is_refused_on_every_route(device, position, k
         return tuner.attention(*tensors, kernel="own")
 
     narrow = torch.autocast(device, torch.float16)(tuner.attention)
-    for function in (own, tuner.attention, tuner.explain, tuner.patch()(sdpa), narrow):
+
+    def placed(*tensors):
+        with torch.device(device):
+            return own(*tensors)
+
+    for function in (own, placed, tuner.attention, tuner.explain, tuner.patch()(sdpa), narrow):
         for call in cold_and_warm(function, usual, odd):
             with pytest.raises(ValueError, match="freed or shrunk") as caught:
                 call()
