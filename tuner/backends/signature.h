@@ -103,6 +103,7 @@ class SignatureReader {
     if (!is_in_memory(tensor, view)) return false;
     if (owned(PyObject_CallOneArg(is_neg_.ptr(), tensor)).ptr() != Py_False) return false;
     const int32_t misalignment = (view.data + view.byte_offset) % 16;
+    bytes.add(Py_TYPE(tensor));
     bytes.add(view.dimensions);
     const int32_t header[] = {view.device_type, view.device_index,
                               view.type_code | view.type_bits << 8 | view.type_lanes << 16,
