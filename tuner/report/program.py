@@ -14,7 +14,7 @@ from tuner.store.records import Contender, Manifest
 def has_check(manifest: Manifest) -> bool:
     try:
         commands = [tomllib.loads(space.text).get("command") for space in manifest.spaces]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):  # a stranger's text may be anything
         return False
     return any(isinstance(command, dict) and command.get("check") for command in commands)
 

@@ -1,6 +1,5 @@
 """A run's records, gathered by what they are about: a shape, or a whole program."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -8,10 +7,9 @@ from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.report.document import Cell, Code
 from tuner.search.statistics import is_gain
+from tuner.store.parsing import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.store.records import Contender, Final, Goal, Role, Trial
 from tuner.store.run import Run
-
-_SANE = (1e-30, 1e30)  # ratios and squares of such figures stay finite
 
 
 @dataclass(frozen=True)
@@ -74,14 +72,15 @@ class Tuned:
 
 
 def subjects(run: Run) -> list[Tuned]:
-    """Raises UsageError for records that no run can have written."""
+    """Raises UsageError for a metric that is too large or too small to compute with."""
     trials = defaultdict(list)
     for trial in run.trials:
-        _check_trial(trial)
+        _check_metric(trial)
         trials[trial.problem].append(trial)
     finals = {final.problem: final for final in run.finals}
     for final in finals.values():
-        _check_final(final)
+        for contender in (*final.contenders, *final.neighbours):
+            _check_metric(contender, *contender.samples, *(contender.interval or ()))
     rows = {row.problem.as_shape(): row for row in run.manifest.workload}
     return [
         Tuned(
@@ -97,27 +96,10 @@ def subjects(run: Run) -> list[Tuned]:
     ]
 
 
-def _check_final(final: Final) -> None:
-    for contender in (*final.contenders, *final.neighbours):
-        _check_trial(contender)
-        _require(all(map(_is_sane, (*contender.samples, *(contender.interval or ())))), final)
-    for position in (final.winner, final.own, final.baseline):
-        _require(position is None or final.contenders[position].status == "ok", final)
-    speeds = vars(final.ceilings).values() if final.ceilings else ()
-    _require(all(_is_sane(speed) and speed > 0 for speed in speeds), final)
-    _require(_is_sane(final.seconds) and _is_sane(final.noise or 0), final)
-    _require(0 <= (final.sustained_speedup or 0) < _SANE[1], final)
-
-
-def _check_trial(trial: Trial) -> None:
-    if trial.status == "ok":
-        _require(_is_sane(trial.value) and (trial.metric is not None or trial.value > 0), trial)
-
-
-def _is_sane(value: float) -> bool:
-    return value == 0 or (math.isfinite(value) and _SANE[0] < abs(value) < _SANE[1])
-
-
-def _require(condition: bool, record: Trial | Final) -> None:
-    if not condition:
-        raise UsageError(f"the run is damaged: a record of {record.problem!r} cannot be right")
+def _check_metric(trial: Trial, *more: float) -> None:
+    for value in () if trial.metric is None else (trial.metric, *more):
+        if value and not SMALLEST_FIGURE < abs(value) < LARGEST_FIGURE:
+            raise UsageError(
+                f"{trial.problem!r} has a metric of {value:g}, and the limits are "
+                f"{SMALLEST_FIGURE} to {LARGEST_FIGURE}; the run is damaged, or needs another unit"
+            )

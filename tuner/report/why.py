@@ -1,5 +1,6 @@
 """What the compiler made of each best config, and what limits it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -58,10 +59,12 @@ def blocks(shapes: list[Tuned]) -> Iterator[Block]:
     yield Paragraph(" ".join([_ceilings(found), *_bounds(found), *_spills(found)]))
     rows = table(map(_row, found), ("kernel", "bound by"))
     yield Fold("Our best config of each shape", (rows,), len(shapes) <= SHORT)
-    remarks = [(p.shape.number, p.own.resources.remark) for p in found if p.own.resources]
-    for remark in dict.fromkeys(remark for _, remark in remarks if remark):
-        where = numbered([number for number, text in remarks if text == remark])
-        yield Paragraph((f"On {where} the compiler remarks: ", Code(remark)))
+    remarks = defaultdict(list)
+    for point in found:
+        if point.own.resources and point.own.resources.remark:
+            remarks[point.own.resources.remark].append(point.shape.number)
+    for remark, numbers in remarks.items():
+        yield Paragraph((f"On {numbered(numbers)} the compiler remarks: ", Code(remark)))
 
 
 def _ceilings(found: list[Point]) -> str:

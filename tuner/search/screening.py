@@ -98,8 +98,8 @@ class Screening:
 
     def _is_late(self, deadline: float) -> bool:
         # The starting points are always tried: the slowest to compile may be the best by far.
-        tried = self.trials.keys() | self._duplicates.keys()
-        return time.monotonic() >= deadline and tried.issuperset(self._first)
+        tried = (c in self.trials or c in self._duplicates for c in self._first)
+        return time.monotonic() >= deadline and all(tried)
 
     def _fill(self, window: int) -> None:
         room = min(window, self._limit - len(self.trials)) - len(self._building)

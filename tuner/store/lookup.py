@@ -3,10 +3,8 @@
 import difflib
 import hashlib
 import json
-import math
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
@@ -20,6 +18,7 @@ from tuner.core.errors import TunerError, UsageError, unknown
 from tuner.core.problem import Problem
 from tuner.core.text import read_text
 from tuner.store.files import from_plain, replace_atomically, to_plain
+from tuner.store.parsing import LARGEST_FIGURE, SMALLEST_FIGURE, parse_json, require_file
 
 FORMAT = 1
 SCHEMA = Path(__file__).with_name("lookup.schema.json")
@@ -32,6 +31,7 @@ _ARCHS = {
 }
 _UNITS = {"nvidia": ("none", "mma", "wgmma"), "amd": ("none", "wmma", "mfma"), "cpu": ("none",)}
 _LONGEST_STEM = 120
+_SHELLS_PIPES = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/[0-9]+")  # as of `<(git show ...)`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,9 @@ class Lookup:
     entries: tuple[Entry, ...]
 
 
+Replaces = Callable[[Entry, Entry], bool]  # of a new entry and the old one for its problem
+
+
 class OtherDevice(UsageError):
     """The file holds another model's entries."""
 
@@ -99,20 +102,34 @@ def lookup_path(folder: Path, device: Device) -> Path:
     stem = device.slug[:_LONGEST_STEM]
     facts = hashlib.sha256(repr(device.identity).encode()).hexdigest()[:8]
     named = [folder / f"{stem}.json", folder / f"{stem}-{facts}.json"]
-    owners = {path: _owner(path) for path in sorted(folder.glob("*.json"))}
-    ours = [path for path, owner in owners.items() if owner == device.identity]
+    owners = {}
+    for path in dict.fromkeys([*named, *sorted(folder.glob("*.json"))]):
+        if os.path.lexists(path):
+            owners[path] = _owner(path)
+        is_damaged = [other in owners and owners[other] is None for other in named]
+        if owners.get(path) == device.identity and (path in named or not any(is_damaged)):
+            return path
     damaged = [path for path in named if path in owners and owners[path] is None]
-    free = [path for path in named if path not in owners]
-    return (*(path for path in named if path in ours), *damaged, *ours, *free, named[-1])[0]
+    return (*damaged, *(path for path in named if path not in owners), named[-1])[0]
 
 
-def store_entries(folder: Path, device: Device, entries: Iterable[Entry]) -> Path:
-    """Updates this device's file in `folder`, and returns its path."""
+def store_entries(
+    folder: Path,
+    device: Device,
+    entries: Iterable[Entry],
+    replaces: Replaces = lambda new, old: True,
+    likely: Path | None = None,
+) -> Path:
+    """Updates this device's file in `folder`, and returns its path.
+
+    Where the file is still at the `likely` path, no other file is read to find it.
+    """
     entries = list(entries)
+    path = likely if likely and likely.exists() else lookup_path(folder, device)
     try:
-        update_lookup(path := lookup_path(folder, device), device, entries)
+        update_lookup(path, device, entries, replaces)
     except OtherDevice:  # a tuner on another model of the same name has just made that file
-        update_lookup(path := lookup_path(folder, device), device, entries)
+        update_lookup(path := lookup_path(folder, device), device, entries, replaces)
     return path
 
 
@@ -120,11 +137,12 @@ def update_lookup(
     path: Path,
     device: Device,
     entries: Iterable[Entry],
-    replaces: Callable[[Entry, Entry], bool] = lambda new, old: True,
+    replaces: Replaces = lambda new, old: True,
 ) -> None:
     """Adds the entries, each in place of one for the same problem if it `replaces` that.
 
-    The rest stay as they are written, with whatever fields this release does not know.
+    The rest stay as they are written, with whatever fields this release does not know. A file
+    in which nothing changes is not written.
     """
     from filelock import FileLock
 
@@ -138,20 +156,28 @@ def update_lookup(
                 raise OtherDevice(f"{path} belongs to another device, {old.device.name!r}")
             held = {entry.problem: entry for entry in old.entries}
             written = dict(zip(held, head.pop("entries"), strict=True))
+            added = {}
             for entry in entries:
                 if entry.problem not in held or replaces(entry, held[entry.problem]):
                     written.pop(entry.problem, None)  # the key has a layout too
-                    held[entry.problem], written[entry.problem] = entry, _plain_entry(entry)
-            _replace(target, _text(head, written))
+                    held[entry.problem] = entry
+                    written[entry.problem] = added[entry.problem] = _plain_entry(entry)
+            if added or not target.exists():
+                _require_readable(path, _text(head, added))
+                _replace(target, _text(head, written))
     except OSError as error:
         raise TunerError(f"cannot write {path}: {error.strerror}; it is unchanged") from None
 
 
-def _replace(path: Path, text: str) -> None:
+def _require_readable(path: Path, text: str) -> None:
+    """One bad entry would cost the whole file."""
     try:
-        _parse(_json(text))  # one bad entry would cost the whole file
+        _parse(parse_json(text))
     except (ValueError, msgspec.ValidationError) as error:
         raise TunerError(f"cannot write {path}: {error}; it is unchanged") from None
+
+
+def _replace(path: Path, text: str) -> None:
     if path.exists():
         path.open("r+b").close()  # a rename would go through a file that is marked read-only
     replace_atomically(path, text.encode())
@@ -179,13 +205,15 @@ def _owner(path: Path) -> object:
 
 
 def _read(path: Path) -> tuple[Lookup, dict[str, Any]]:
+    if not _SHELLS_PIPES.fullmatch(str(path)):
+        require_file(path)
     text = read_text(path)
     try:
-        plain = _json(text)
+        plain = parse_json(text)
         version = plain.get("format") if isinstance(plain, dict) else None
         if type(version) is int and version == FORMAT:
             return _parse(plain), plain
-    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} is damaged ({error}); mend it or move it away") from None
     if type(version) is int and version > FORMAT:
         raise UsageError(f"{path} has format {version}; upgrade attention-tuner to read it")
@@ -193,27 +221,10 @@ def _read(path: Path) -> tuple[Lookup, dict[str, Any]]:
     raise UsageError(f"{path} is not a lookup file: {found}")
 
 
-def _json(text: str) -> Any:
-    """Python's parser would take NaN, and keep only the last of two values for one name."""
-
-    def finite(number: str) -> float:
-        if not math.isfinite(value := float(number)):
-            raise ValueError(f"{number} is not a finite number")
-        return value
-
-    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(plain := dict(pairs)) < len(pairs):
-            name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
-            raise ValueError(f"{name!r} is given twice in one object")
-        return plain
-
-    return json.loads(text, parse_float=finite, parse_constant=finite, object_pairs_hook=table)
-
-
 def _parse(plain: dict[str, Any]) -> Lookup:
     lookup = from_plain(plain, Lookup)
     _check_names(plain["device"], lookup.device)
-    _check_device(lookup.device)
+    check_device(lookup.device)
     numbers: dict[Problem, int] = {}
     for number, (entry, written) in enumerate(
         zip(lookup.entries, plain["entries"], strict=True), 1
@@ -240,7 +251,8 @@ def _check_names(plain: dict[str, Any], value: Any) -> None:
             _check_names(plain[name], inner)
 
 
-def _check_device(device: Device) -> None:
+def check_device(device: Device) -> None:
+    """Raises ValueError for facts that no device has."""
     if device.vendor not in VENDORS:
         raise unknown("vendor", device.vendor, VENDORS)
     if not re.fullmatch(_ARCHS[device.vendor], device.arch):
@@ -260,6 +272,10 @@ def _check_figures(entry: Entry) -> None:
     timed: tuple[Choice | Baseline | None, ...] = (entry, entry.own, entry.baseline)
     if (shortest := min(one.time_us for one in timed if one)) <= 0:
         raise ValueError(f"time_us must be above 0, not {shortest}")
+    figures = [one.time_us for one in timed if one]
+    figures += (x for c in entry.choices for x in (*c.interval_us, c.error, c.tolerance))
+    if shortest < SMALLEST_FIGURE or max(figures) > LARGEST_FIGURE:
+        raise ValueError(f"a figure is outside the limits, {SMALLEST_FIGURE} to {LARGEST_FIGURE}")
     for choice in entry.choices:
         if not 0 <= choice.interval_us[0] <= choice.interval_us[1]:
             raise ValueError(f"interval_us {list(choice.interval_us)} must be [low, high]")

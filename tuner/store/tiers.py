@@ -4,9 +4,10 @@ Distances are products of ratios of doubles, taken in a fixed order, so that the
 gets the same bits and picks the same entry.
 """
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,12 @@ from tuner.core.errors import UsageError
 from tuner.core.paths import results_folder, shipped
 from tuner.core.problem import Problem
 from tuner.store.lookup import Entry, Lookup, read_lookup
+from tuner.store.nearest import SizeIndex, distance, ratio
 
 MAX_RATIO = 4.0  # how far each of a problem's `extents` may be from an entry's
+
+_Pattern = tuple[str | None, ...]
+_Group = tuple[_Pattern, tuple[str, ...]]  # with the kernels of an entry's choices
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def device_distance(device: Device, other: Device) -> float:
         return math.inf
     facts = ("multiprocessors", "shared_bytes", "memory_bus_bits")
     return math.prod(
-        _ratio(max(getattr(device, fact), 1), max(getattr(other, fact), 1)) for fact in facts
+        ratio(max(getattr(device, fact), 1), max(getattr(other, fact), 1)) for fact in facts
     )
 
 
@@ -93,10 +98,9 @@ def extents(problem: Problem) -> tuple[float, float, float, float]:
 
 def size_distance(problem: Problem, other: Problem) -> float:
     """For two problems of one `kind`: 1 or more, and infinite if one cannot stand for the other."""
-    ratios = list(map(_ratio, extents(problem), extents(other)))
-    if max(ratios) > MAX_RATIO or _aligned_apart(problem, other) or _masked_apart(problem, other):
+    if _are_apart(_pattern(problem), _pattern(other)):
         return math.inf
-    return math.prod(ratios)
+    return distance(extents(problem), extents(other), MAX_RATIO)
 
 
 class Tiers:
@@ -104,42 +108,55 @@ class Tiers:
 
     def __init__(self, files: Iterable[LookupFile], device: Device) -> None:
         self.files = serving_files(files, device)
-        self._by_kind: dict[object, list[tuple[float, Entry, LookupFile]]] = defaultdict(list)
+        members = defaultdict(list)
         for file in self.files:
-            distance = device_distance(device, file.lookup.device)
+            remoteness = device_distance(device, file.lookup.device)
             for entry in file.lookup.entries:
-                self._by_kind[kind(entry.problem)].append((distance, entry, file))
+                problem = entry.problem
+                group = _pattern(problem), tuple(choice.kernel for choice in entry.choices)
+                members[kind(problem), remoteness].append((group, extents(problem), (entry, file)))
+        # For each kind, an index for each device distance. Those ascend, as the files' do.
+        self._indexes: dict[object, dict[float, SizeIndex[_Group, tuple[Entry, LookupFile]]]] = {}
+        for (shared, remoteness), listed in members.items():
+            index = self._indexes.setdefault(shared, {})[remoteness] = SizeIndex()
+            index.extend(listed)
 
-    def matches(self, problem: Problem) -> list[Match]:
+    def matches(
+        self, problem: Problem, is_wanted: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[Match]:
         """Every entry within reach, the best first. The first that can run serves the problem.
 
         They are sorted by device distance, size distance and unequal sizes. What still ties keeps
-        the order of `serving_files`, and within a file the order of its entries.
+        the order of `serving_files`, and within a file the order of its entries. Each is found
+        only when it is asked for, and an entry with no kernel that `is_wanted` costs nothing.
         """
-        ranked = []
-        for remoteness, entry, file in self._by_kind.get(kind(problem), ()):
-            if (distance := size_distance(problem, entry.problem)) < math.inf:
-                inexact = distance > 1 or entry.problem.batch != problem.batch
-                source = "related" if remoteness else "nearest" if inexact else "exact"
-                ranked.append(((remoteness, distance, inexact), Match(source, entry, file)))
-        return [match for _, match in sorted(ranked, key=lambda pair: pair[0])]
+        pattern = _pattern(problem)
+
+        def penalty(group: _Group) -> float:
+            other, kernels = group
+            return math.inf if _are_apart(pattern, other) or not any(map(is_wanted, kernels)) else 1
+
+        for remoteness, index in self._indexes.get(kind(problem), {}).items():
+            near = index.around(extents(problem), penalty, MAX_RATIO)
+            for found, ties in itertools.groupby(near, lambda pair: pair[0]):
+                ranked = [(found > 1 or e.problem.batch != problem.batch, e, f) for _, (e, f) in ties]
+                for inexact, entry, file in sorted(ranked, key=lambda triple: triple[0]):
+                    source = "related" if remoteness else "nearest" if inexact else "exact"
+                    yield Match(source, entry, file)
 
 
-def _ratio(first: float, second: float) -> float:
-    return first / second if first > second else second / first
+def _pattern(problem: Problem) -> _Pattern:
+    """The alignment and each dimension of the mask, or None where any would do.
+
+    With equal lengths both alignments are one, and without a band neither means anything. Along a
+    dimension of size 1 a mask is broadcast and whole at once.
+    """
+    align = problem.align if problem.banded and problem.q_len != problem.kv_len else None
+    if problem.mask == "none":
+        return (align,)
+    sizes = (problem.batch, problem.heads, problem.q_len, problem.kv_len)
+    return align, *(d if n > 1 else None for d, n in zip(problem.mask_shape, sizes, strict=True))
 
 
-def _aligned_apart(problem: Problem, other: Problem) -> bool:
-    """With equal lengths both alignments are one, and without a band neither means anything."""
-    both_matter = all(p.banded and p.q_len != p.kv_len for p in (problem, other))
-    return both_matter and problem.align != other.align
-
-
-def _masked_apart(problem: Problem, other: Problem) -> bool:
-    """Along a dimension of size 1 a mask is broadcast and whole at once."""
-    return problem.mask_shape != other.mask_shape and any(
-        mine != theirs and getattr(problem, size) > 1 and getattr(other, size) > 1
-        for mine, theirs, size in zip(
-            problem.mask_shape, other.mask_shape, ("batch", "heads", "q_len", "kv_len"), strict=True
-        )
-    )
+def _are_apart(pattern: _Pattern, other: _Pattern) -> bool:
+    return any(a and b and a != b for a, b in zip(pattern, other, strict=False))
