@@ -1,5 +1,6 @@
 """What a run reads and writes around its searches. No kernel runs here."""
 
+import os
 import pickle
 import time
 from dataclasses import replace
@@ -15,13 +16,16 @@ from tuner.core.problem import Problem
 from tuner.core.workload import Row, read_workload
 from tuner.families import built_in, built_ins
 from tuner.jobs.measuring.messages import Facts
+from tuner.jobs.tune import job, publisher
+from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.campaign import Campaign
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
 from tuner.jobs.tune.task import phases_s
 from tuner.search.effort import START_UP_S
-from tuner.store.lookup import read_lookup
+from tuner.store import lookup
+from tuner.store.lookup import read_lookup, update_lookup
 from tuner.store.records import Ceilings, Contender, Final
 
 PROBLEM = Problem(batch=3, heads=7, q_len=1000, head_dim=64)
@@ -163,6 +167,115 @@ def test_resume_writes_the_entry_that_a_kill_kept_from_its_final():
     with resumed.open():
         assert (resumed.folder, resumed.waiting) == (first.folder, [])
     assert read_lookup(first.lookup).entries[0].config == OURS
+
+
+def lengths(count):
+    return [Row(replace(PROBLEM, q_len=n, kv_len=n)) for n in range(1, count + 1)]
+
+
+def finish_rows(held, rows, config=OURS):
+    with held.open():
+        for row in rows:
+            held.task(row.problem)
+            held.add_final(replace(final(config), problem=row.problem.as_shape()))
+    return held
+
+
+def stored(held):
+    return [entry.config for entry in read_lookup(held.lookup).entries]
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+@pytest.mark.parametrize("is_older_there", [False, True])
+def test_resume_stores_every_finished_winner(cut, is_older_there):
+    rows = lengths(3)
+    older = finish_rows(campaign(rows, workload="lc0"), rows, OTHER).lookup
+    before = older.read_bytes()
+    finish_rows(campaign(rows), rows[:cut])
+    older.write_bytes(before) if is_older_there else older.unlink()
+    assert stored(finish_rows(campaign(rows, resume=True), rows[cut:])) == [OURS] * 3
+
+
+@pytest.mark.parametrize("cut", [0, 1, 2])
+@pytest.mark.parametrize("has_its_folder", [True, False])
+def test_resume_keeps_and_reports_a_newer_entry(cut, has_its_folder):
+    rows = lengths(2)
+    finish_rows(campaign(rows), rows[:cut])
+    later = finish_rows(campaign(rows, workload="lc0"), rows, OTHER)
+    if not has_its_folder:
+        text = later.lookup.read_text()
+        later.lookup.write_text(text.replace(later.manifest.id, "29990101-000000-abcdef"))
+    before = later.lookup.read_bytes()
+    resumed = finish_rows(campaign(rows, resume=True), rows[cut:])
+    assert later.lookup.read_bytes() == before
+    assert [job._winner(resumed, row.problem).config for row in rows] == [dict(OTHER)] * 2
+
+
+def test_resume_keeps_a_faster_entry_that_was_merged_in_since():
+    first = finish(final())
+    (entry,) = read_lookup(first.lookup).entries
+    merged = replace(entry, config=OTHER, time_us=5.0, run="20200101-000000-abcdef")
+    update_lookup(first.lookup, H100, [merged])
+    assert stored(finish_rows(campaign(resume=True), [])) == [OTHER]
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("manifest.json", lambda path: path.write_text("{")),
+        ("manifest.json", lambda path: path.write_text('{"format": 2}')),
+        ("manifest.json", lambda path: path.unlink()),
+        ("finals.jsonl", lambda path: path.write_text("{\n")),
+        ("finals.jsonl", lambda path: path.write_text(path.read_text().replace("mma", "other"))),
+    ],
+)
+def test_resume_names_a_damaged_run_and_does_not_take_an_older_one(name, spoil):
+    finish(final())
+    spoil((folder := finish(final()).folder) / name)
+    with pytest.raises(UsageError, match=folder.name):
+        campaign(resume=True)
+
+
+def test_a_damaged_run_of_another_command_is_named_and_is_no_obstacle():
+    ours, other = finish(final()), finish(final(), workload="lc0")
+    os.truncate(other.folder / "manifest.json", 400)
+    with pytest.warns(RuntimeWarning, match=other.folder.name):
+        assert campaign(resume=True).folder == ours.folder
+
+
+def test_the_entries_that_are_parsed_grow_with_the_rows_and_none_is_left_out(monkeypatch):
+    parsed, parse = [], lookup._parse
+    monkeypatch.setattr(lookup, "_parse", lambda p: parsed.append(len(p["entries"])) or parse(p))
+    monkeypatch.setattr(publisher, "_MOST_TIME", 1e-9)  # so that the clock decides nothing
+    monkeypatch.setattr(publisher, "_LEAST_PART", 1 / 4)
+    held = campaign(rows := lengths(120))
+    with pytest.raises(KeyboardInterrupt), held.open():
+        for row in rows:
+            held.add_final(replace(final(), problem=row.problem.as_shape()))
+        raise KeyboardInterrupt
+    assert sum(parsed) < 7 * len(rows)
+    assert len(stored(held)) == len(rows)
+
+
+def test_a_lookup_file_is_not_grown_past_what_can_be_read(monkeypatch):
+    rows = lengths(2)
+    before = (path := finish_rows(campaign(rows), rows[:1]).lookup).read_bytes()
+    monkeypatch.setattr(lookup, "FILE_BYTES", replace(lookup.FILE_BYTES, most=len(before)))
+    with pytest.raises(TunerError, match="over the limit"):
+        finish_rows(campaign(rows), rows[1:])
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("rows", "late_s", "told"), [(1000, 0, True), (20, 0, False), (20, 5, True), (2, 5, False)]
+)
+def test_an_overrun_is_told_once_before_it_happens(rows, late_s, told):
+    texts = []
+    overrun = Overrun(20, time.monotonic() + 20, texts.append)
+    for _ in range(5):
+        overrun.review(rows)
+        overrun.problem_ended(late_s, allotted_s=1)
+    assert ["20 s will be overrun" in text for text in texts] == [True] * told
 
 
 def test_resume_with_nothing_to_resume_starts_a_run():

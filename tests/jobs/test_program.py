@@ -17,6 +17,7 @@ from tuner.core.errors import TunerError, UsageError
 from tuner.core.target import read_users_space
 from tuner.jobs.program.recipe import read_recipe
 from tuner.jobs.program.subject import ProgramSubject
+from tuner.jobs.reproduce.job import Listener, reproduce
 from tuner.store.records import Candidate
 from tuner.store.run import read_run
 
@@ -272,3 +273,21 @@ def test_the_command_refuses_flags_that_are_for_kernels(tmp_path, results):
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr == "Error: --workload is for kernels, and toy.toml is a program\n"
     assert not results.exists()
+
+
+def test_a_home_path_reaches_no_file_and_the_run_is_resumed_and_reproduced(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    home.mkdir()
+    for name, score in (("a", 10), ("b", 20)):
+        (home / name).write_text(f"nps: {score}")
+    head = f"[parameters]\nnet = {json.dumps([str(home / name) for name in 'abc'])}"
+    space = write_space(home, head, run=sh("echo -I{net}; cat {net}"), check=["true"])
+    folder = tuner.tune(quick=True, space=space).run
+    for cut in (lambda: None, lambda: os.truncate(folder / "finals.jsonl", 0)):
+        cut()
+        (winner,) = tuner.tune(quick=True, space=space, resume=True).winners
+        assert (winner.config, winner.metric) == ({"net": str(home / "b")}, 20)
+    assert len(read_run(folder).trials) == 3
+    assert [path.name for path in folder.iterdir() if str(home) in path.read_text()] == []
+    (claim,) = reproduce(folder, None, [space], Listener()).claims
+    assert (claim.verdict, claim.measured.value) == ("holds", 20)

@@ -1,6 +1,7 @@
 import csv
 import getpass
 import json
+import os
 import resource
 import socket
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tuner.backends.compiler import Resources
 from tuner.core.config import Config
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.workload import parse_shape
+from tuner.store.lookup import read_lookup
 from tuner.store.records import Contender, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import Run, RunWriter, read_run
 
@@ -103,6 +105,63 @@ def test_damage_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(UsageError, match=message):
         read_run(tmp_path)
+
+
+def past_the_limit(path):
+    os.truncate(path, 5 * 2**30)  # sparse
+
+
+def one_endless_line(path):
+    os.truncate(path, 65 * 2**20)
+
+
+def deep(path):
+    path.write_text('{"note": "]]]", "a": ' + "[" * 100_000 + "\n")
+
+
+def pipe(path):
+    path.unlink()
+    os.mkfifo(path)
+
+
+def endless_device(path):
+    path.unlink()
+    path.symlink_to("/dev/zero")
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "trials.jsonl", "finals.jsonl"])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (past_the_limit, "over the limit"),
+        (one_endless_line, "over the limit"),
+        (deep, "100 levels of nesting"),
+        (pipe, "not a regular file"),
+        (endless_device, "not a regular file"),
+    ],
+)
+def test_a_strangers_files_are_read_within_limits(tmp_path, name, spoil, message):
+    write(tmp_path)
+    spoil(tmp_path / name)
+    readers = [read_run, lambda folder: read_lookup(folder / name)]
+    for read in readers[: 1 if spoil is one_endless_line else 2]:
+        with pytest.raises(UsageError, match=f"{name}.*{message}"):
+            read(tmp_path)
+
+
+def test_brackets_and_quotes_in_text_are_no_nesting(tmp_path):
+    trial = replace(TRIAL, output='\\"[{' * 200 + "\\", reason="[" * 200)
+    write(tmp_path, trial)
+    assert read_run(tmp_path).trials == (trial,)
+
+
+def test_a_writer_does_not_follow_a_link_out_of_its_folder(tmp_path):
+    (victim := tmp_path / "notes.txt").write_text("no line feed")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/trials.jsonl").symlink_to(victim)
+    with pytest.raises(TunerError, match="cannot write"):
+        write(tmp_path / "run", TRIAL)
+    assert victim.read_text() == "no line feed"
 
 
 def test_no_file_names_the_user_the_host_or_the_home(tmp_path, monkeypatch):

@@ -1,13 +1,14 @@
 """`tune bench`."""
 
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from tuner.cli.options import setting, subject, workload_option
 from tuner.cli.output import json_option, print_json, print_table, warn
 from tuner.core.problem import CHOICES
 from tuner.core.text import printable
-from tuner.core.workload import BUILT_IN
 
 if TYPE_CHECKING:
     from tuner.jobs.bench import Benchmark, Line, Timing
@@ -16,7 +17,7 @@ _TEXT = ("problem", "served", "source", "group", "worst row")
 
 
 @click.command("bench")
-@click.option("--workload", metavar="NAME_OR_CSV", help=f"{', '.join(BUILT_IN)}, or a file.")
+@workload_option
 @click.option("--shape", "shapes", multiple=True, help="As for tuning. Repeatable.")
 @click.option(
     "--dtype",
@@ -25,9 +26,9 @@ _TEXT = ("problem", "served", "source", "group", "worst row")
     type=click.Choice(CHOICES["dtype"]),
     help="Time each shape in this dtype. Repeat it to compare dtypes.",
 )
-@click.option("--kernel", metavar="NAME", help="Time this family, or with `own` the best of ours.")
-@click.option("--device", metavar="cuda:N|cpu", help="Default: the first GPU, or else the CPU.")
-@click.option("--budget", "budget_s", type=float, metavar="SECONDS", help="Default: 2 a shape.")
+@subject("--kernel", metavar="NAME", help="Time this family, or with `own` the best of ours.")
+@setting("--device", metavar="cuda:N|cpu", help="Default: the first GPU, or else the CPU.")
+@setting("--budget", "budget_s", type=float, metavar="SECONDS", help="Default: 2 a shape.")
 @json_option
 def command(kernel: str | None, dtypes: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Time what the lookup serves beside PyTorch's back ends.
@@ -63,8 +64,11 @@ def _print_benchmark(result: "Benchmark") -> None:
         ([*cells, g.worst_problem or "-"] for cells, g in zip(summary, result.groups, strict=True)),
         _TEXT,
     )
-    for note in dict.fromkeys(note for line in result.rows for note in line.notes):
-        titles = [line.title for line in result.rows if note in line.notes]
+    about = defaultdict(list)
+    for line in result.rows:
+        for note in dict.fromkeys(line.notes):
+            about[note].append(line.title)
+    for note, titles in about.items():
         warn(printable(f"{titles[0] if len(titles) == 1 else f'{len(titles)} rows'}: {note}"))
     if untuned := sum(line.source in ("untuned", "default") for line in result.rows):
         hint = "`python -m tuner --quick` with the same shapes tunes them"

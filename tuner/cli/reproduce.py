@@ -1,11 +1,12 @@
 """`tune reproduce`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from tuner.cli.options import setting
 from tuner.cli.output import json_option, print_json, print_table
 from tuner.core.text import printable
 
@@ -27,7 +28,7 @@ _COLUMNS = ("problem", "kernel", "against", "claimed", "measured", "verdict")
     metavar="TOML",
     help="The space of your own kernel or program, which allows it to be run. Repeatable.",
 )
-@click.option("--device", metavar="cuda:N|cpu", help="Default: the kind that was tuned.")
+@setting("--device", metavar="cuda:N|cpu", help="Default: the kind that was tuned.")
 @json_option
 def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: bool) -> None:
     """Check and time the claims of a run or a lookup file again.
@@ -66,8 +67,10 @@ def _print_findings(result: "Reproduction") -> None:
         for f in result.claims
     ]
     print_table(_COLUMNS, rows, _COLUMNS)
-    for reason in dict.fromkeys(f.reason for f in result.claims if f.reason):
-        titles = [f.problem for f in result.claims if f.reason == reason]
+    by_reason = defaultdict(list)
+    for finding in (finding for finding in result.claims if finding.reason):
+        by_reason[finding.reason].append(finding.problem)
+    for reason, titles in by_reason.items():
         about = titles[0] if len(titles) == 1 else f"{len(titles)} claims"
         click.echo(printable(f"{about}: {reason}"))
     counts = Counter(finding.verdict for finding in result.claims)

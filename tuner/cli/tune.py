@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
+from tuner.cli.options import setting, subject, workload_option
 from tuner.cli.output import console, json_option, print_json
-from tuner.core.workload import BUILT_IN
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -15,29 +15,29 @@ _EXAMPLE = "batch=64,heads=24,q_len=64,head_dim=32,dtype=fp16,mask=bias"
 _OPTIONS = (
     click.option("--quick", is_flag=True, help="A short search: seconds for each problem."),
     click.option("--full", is_flag=True, help="A thorough search. This is the default."),
-    click.option("--workload", metavar="NAME_OR_CSV", help=f"{', '.join(BUILT_IN)}, or a file."),
+    workload_option,
     click.option("--shape", "shapes", multiple=True, help=f"Such as {_EXAMPLE}. Repeatable."),
     click.option(
         "--kernel", "kernels", multiple=True, metavar="NAME", help="Only this family. Repeatable."
     ),
-    click.option(
+    subject(
         "--space",
         type=click.Path(path_type=Path),
         metavar="TOML",
         help="Your own kernel, or a whole program.",
     ),
-    click.option("--device", metavar="cuda:N|cpu", help="Default: the first GPU, or else the CPU."),
-    click.option(
+    setting("--device", metavar="cuda:N|cpu", help="Default: the first GPU, or else the CPU."),
+    setting(
         "--out",
         type=click.Path(path_type=Path),
         metavar="DIR",
         help="Default: $TUNER_RESULTS, or else your data folder.",
     ),
-    click.option("--trials", type=int, metavar="N", help="Configs to try for each problem."),
-    click.option("--budget", "budget_s", type=float, metavar="SECONDS", help="For the whole run."),
-    click.option("--seed", type=int, default=0, metavar="N", help="Of the search. Default: 0."),
+    setting("--trials", type=int, metavar="N", help="Configs to try for each problem."),
+    setting("--budget", "budget_s", type=float, metavar="SECONDS", help="For the whole run."),
+    setting("--seed", type=int, default=0, metavar="N", help="Of the search. Default: 0."),
     click.option("--resume", is_flag=True, help="Go on with this command's latest run."),
-    click.option("--ray", metavar="ADDRESS", help="Use every GPU of a Ray cluster, or of `local`."),
+    setting("--ray", metavar="ADDRESS", help="Use every GPU of a Ray cluster, or of `local`."),
     json_option,
 )
 

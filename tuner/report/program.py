@@ -1,9 +1,10 @@
 """The answer and the result of a whole program, which has a metric in place of a time."""
 
 import math
-import tomllib
 from collections.abc import Iterator
 
+from tuner.core.errors import UsageError
+from tuner.core.toml import parse_toml
 from tuner.report import wording
 from tuner.report.document import Block, Cell, Code, Fold, Highlight, Paragraph, Sentence, table
 from tuner.report.result import sample_statistics
@@ -13,8 +14,8 @@ from tuner.store.records import Contender, Manifest
 
 def has_check(manifest: Manifest) -> bool:
     try:
-        commands = [tomllib.loads(space.text).get("command") for space in manifest.spaces]
-    except (ValueError, RecursionError):  # a stranger's text may be anything
+        commands = [parse_toml(space.text).get("command") for space in manifest.spaces]
+    except UsageError:
         return False
     return any(isinstance(command, dict) and command.get("check") for command in commands)
 

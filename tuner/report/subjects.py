@@ -7,7 +7,7 @@ from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.report.document import Cell, Code
 from tuner.search.statistics import is_gain
-from tuner.store.parsing import LARGEST_FIGURE, SMALLEST_FIGURE
+from tuner.store.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.store.records import Contender, Final, Goal, Role, Trial
 from tuner.store.run import Run
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from tuner.store.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.store.lookup import check_device
-from tuner.store.parsing import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.store.records import TORCH, Contender, Final, Manifest, Trial
 
 
@@ -45,9 +45,6 @@ def _check_final(final: Final) -> None:
     for chosen in map(final.at, (final.winner, final.own, final.baseline)):
         if chosen and not (chosen.status == "ok" and chosen.interval):
             raise ValueError("its winner or its baseline was not measured")
-    for chosen in map(final.at, (final.winner, final.own)):
-        if chosen and chosen.metric is None and chosen.error is None:
-            raise ValueError("its winner was not checked")
     _require_amounts("a figure", (final.seconds, final.noise, final.sustained_speedup))
     if final.ceilings:
         _require_amounts("a ceiling", vars(final.ceilings).values(), may_be_zero=False)

@@ -1,11 +1,12 @@
 """Lookup files: for one model of device, the best kernel for each problem."""
 
+import contextlib
 import difflib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ import msgspec
 from tuner.core.config import Config
 from tuner.core.device import VENDORS, Device
 from tuner.core.errors import TunerError, UsageError, unknown
+from tuner.core.limits import FILE_BYTES
 from tuner.core.problem import Problem
 from tuner.core.text import read_text
 from tuner.store.files import from_plain, replace_atomically, to_plain
-from tuner.store.parsing import LARGEST_FIGURE, SMALLEST_FIGURE, parse_json, require_file
+from tuner.store.limits import LARGEST_FIGURE, SMALLEST_FIGURE
+from tuner.store.parsing import parse_json, require_file
 
 FORMAT = 1
 SCHEMA = Path(__file__).with_name("lookup.schema.json")
@@ -94,43 +97,35 @@ def lookup_text(lookup: Lookup) -> str:
 
 
 def lookup_path(folder: Path, device: Device) -> Path:
-    """Where this device's file in `folder` is, or will be.
-
-    One model goes by several names and one name covers several models, so the facts decide. A
-    damaged file under this device's name may be its own, and is not passed over in silence.
-    """
-    stem = device.slug[:_LONGEST_STEM]
-    facts = hashlib.sha256(repr(device.identity).encode()).hexdigest()[:8]
-    named = [folder / f"{stem}.json", folder / f"{stem}-{facts}.json"]
-    owners = {}
-    for path in dict.fromkeys([*named, *sorted(folder.glob("*.json"))]):
-        if os.path.lexists(path):
-            owners[path] = _owner(path)
-        is_damaged = [other in owners and owners[other] is None for other in named]
-        if owners.get(path) == device.identity and (path in named or not any(is_damaged)):
-            return path
-    damaged = [path for path in named if path in owners and owners[path] is None]
-    return (*damaged, *(path for path in named if path not in owners), named[-1])[0]
+    """Where this device's file in `folder` is, or will be."""
+    return _find(folder, device)[0]
 
 
-def store_entries(
+def open_lookup(folder: Path, device: Device) -> tuple[Path, Lookup]:
+    """That path and what it holds. Raises UsageError as `read_lookup` does."""
+    path, lookup = _find(folder, device)
+    return path, lookup or (read_lookup(path) if path.exists() else Lookup(device, ()))
+
+
+def store_entries(folder: Path, device: Device, entries: Iterable[Entry]) -> Path:
+    """Updates this device's file in `folder`, and returns its path."""
+    return update_folder(folder, device, list(entries), lambda new, old: True)[0]
+
+
+def update_folder(
     folder: Path,
     device: Device,
-    entries: Iterable[Entry],
-    replaces: Replaces = lambda new, old: True,
+    entries: Sequence[Entry],
+    replaces: Replaces,
     likely: Path | None = None,
-) -> Path:
-    """Updates this device's file in `folder`, and returns its path.
-
-    Where the file is still at the `likely` path, no other file is read to find it.
-    """
-    entries = list(entries)
+) -> tuple[Path, Lookup]:
+    """`update_lookup` on this device's file. If that is at the `likely` path, it is read once."""
     path = likely if likely and likely.exists() else lookup_path(folder, device)
     try:
-        update_lookup(path, device, entries, replaces)
+        return path, update_lookup(path, device, entries, replaces)
     except OtherDevice:  # a tuner on another model of the same name has just made that file
-        update_lookup(path := lookup_path(folder, device), device, entries, replaces)
-    return path
+        path = lookup_path(folder, device)
+        return path, update_lookup(path, device, entries, replaces)
 
 
 def update_lookup(
@@ -138,11 +133,11 @@ def update_lookup(
     device: Device,
     entries: Iterable[Entry],
     replaces: Replaces = lambda new, old: True,
-) -> None:
+) -> Lookup:
     """Adds the entries, each in place of one for the same problem if it `replaces` that.
 
     The rest stay as they are written, with whatever fields this release does not know. A file
-    in which nothing changes is not written.
+    in which nothing changes is not written. Returns what the file then holds.
     """
     from filelock import FileLock
 
@@ -165,6 +160,7 @@ def update_lookup(
             if added or not target.exists():
                 _require_readable(path, _text(head, added))
                 _replace(target, _text(head, written))
+            return Lookup(old.device, tuple(held.values()))
     except OSError as error:
         raise TunerError(f"cannot write {path}: {error.strerror}; it is unchanged") from None
 
@@ -178,6 +174,11 @@ def _require_readable(path: Path, text: str) -> None:
 
 
 def _replace(path: Path, text: str) -> None:
+    if len(text) > FILE_BYTES.most:  # nothing could read it again
+        raise TunerError(
+            f"cannot write {path}: it would be over the limit of {FILE_BYTES.most:,} bytes; "
+            "it is unchanged, and --out can name another folder"
+        )
     if path.exists():
         path.open("r+b").close()  # a rename would go through a file that is marked read-only
     replace_atomically(path, text.encode())
@@ -197,11 +198,28 @@ def _text(head: dict[str, Any], entries: dict[Problem, dict[str, Any]]) -> str:
     return "{" + lines(head, " ") + f',\n "entries": [\n{body}\n]}}\n'
 
 
-def _owner(path: Path) -> object:
-    try:
-        return read_lookup(path).device.identity
-    except UsageError:
-        return None
+def _find(folder: Path, device: Device) -> tuple[Path, Lookup | None]:
+    """One model goes by several names and one name covers several models, so the facts decide.
+
+    A damaged file under this device's name may be its own, and is not passed over in silence.
+    """
+    stem = device.slug[:_LONGEST_STEM]
+    facts = hashlib.sha256(repr(device.identity).encode()).hexdigest()[:8]
+    named = [folder / f"{stem}.json", folder / f"{stem}-{facts}.json"]
+    damaged = []
+    for path in filter(os.path.lexists, named):
+        try:
+            if (lookup := read_lookup(path)).device.identity == device.identity:
+                return path, lookup
+        except UsageError:
+            damaged.append(path)
+    if damaged:
+        return damaged[0], None
+    for path in sorted(set(folder.glob("*.json")).difference(named)):
+        with contextlib.suppress(UsageError):
+            if (lookup := read_lookup(path)).device.identity == device.identity:
+                return path, lookup
+    return next((path for path in named if not os.path.lexists(path)), named[-1]), None
 
 
 def _read(path: Path) -> tuple[Lookup, dict[str, Any]]:

@@ -4,15 +4,18 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 Sizes = tuple[float, ...]  # each above 0
 G = TypeVar("G", bound=Hashable)
 T = TypeVar("T")
 
-_Point = tuple[Sizes, int]  # with the position of its item
-_LEAF_POINTS = 8
+# Shapes of one token budget lie on a plane, and no box rules out any of them. Large leaves keep
+# that case to a few passes over arrays.
+_LEAF_POINTS = 1024
 
 
 def ratio(first: float, second: float) -> float:
@@ -30,19 +33,22 @@ class SizeIndex(Generic[G, T]):
 
     def __init__(self) -> None:
         self._items: list[T] = []
+        self._sizes: list[Sizes] = []
         self._trees: dict[G, list[_Tree]] = defaultdict(list)
 
     def extend(self, members: Iterable[tuple[G, Sizes, T]]) -> None:
-        added: dict[G, list[_Point]] = defaultdict(list)
+        added: dict[G, list[int]] = defaultdict(list)
         for group, sizes, item in members:
-            added[group].append((sizes, len(self._items)))
+            added[group].append(len(self._items))
             self._items.append(item)
-        for group, points in added.items():
+            self._sizes.append(sizes)
+        for group, positions in added.items():
             trees = self._trees[group]
             # Trees of like size are joined, so there are few, and a point is seldom sorted anew.
-            while trees and len(trees[-1].points) < 2 * len(points):
-                points += trees.pop().points
-            trees.append(_Tree(points))
+            while trees and len(trees[-1].positions) < 2 * len(positions):
+                positions = trees.pop().positions + positions
+            points = np.array([self._sizes[position] for position in positions], np.float64)
+            trees.append(_Tree(np.array(positions), points.T))
 
     def around(
         self, sizes: Sizes, penalty: Callable[[G], float], reach: float = math.inf
@@ -51,42 +57,57 @@ class SizeIndex(Generic[G, T]):
 
         The nearest come first, and equally near ones in the order that they were added.
         """
-        # Trees have negative ranks, so one is opened before any item that it could tie with.
+        # A tree waits under a negative rank, so it is opened before any item that it could tie
+        # with. An opened leaf waits under the position of its nearest item.
         queue: list[tuple[float, int, float, Any]] = []
         tree_ranks = itertools.count(-1, -1)
 
-        def offer(closest: Iterable[float], rank: int, factor: float, tree: _Tree | None) -> None:
-            if (found := factor * distance(sizes, closest, reach)) < math.inf:
-                heapq.heappush(queue, (found, rank, factor, tree))
+        def offer(tree: _Tree, factor: float) -> None:
+            if (least := distance(sizes, tree.closest(sizes), reach)) < math.inf:
+                heapq.heappush(queue, (factor * least, next(tree_ranks), factor, tree))
+
+        def advance(leaf: Iterator[tuple[float, int]], factor: float) -> None:
+            if nearest := next(leaf, None):
+                heapq.heappush(queue, (factor * nearest[0], nearest[1], factor, leaf))
 
         for group, trees in self._trees.items():
             if (factor := penalty(group)) < math.inf:
                 for tree in trees:
-                    offer(tree.closest(sizes), next(tree_ranks), factor, tree)
+                    offer(tree, factor)
         while queue:
-            found, rank, factor, tree = heapq.heappop(queue)
-            if tree is None:
+            found, rank, factor, source = heapq.heappop(queue)
+            if rank >= 0:
                 yield found, self._items[rank]
-            elif tree.halves:
-                for half in tree.halves:
-                    offer(half.closest(sizes), next(tree_ranks), factor, half)
+                advance(source, factor)
+            elif source.halves:
+                for half in source.halves:
+                    offer(half, factor)
             else:
-                for others, position in tree.points:
-                    offer(others, position, factor, None)
+                advance(source.scan(sizes, reach), factor)
 
 
 class _Tree:
-    def __init__(self, points: Sequence[_Point]) -> None:
-        self.points = points
-        axes = list(zip(*(sizes for sizes, _ in points), strict=True))
-        self._low, self._high = tuple(map(min, axes)), tuple(map(max, axes))
-        self.halves: tuple[_Tree, ...] = ()
-        if len(points) > _LEAF_POINTS:
-            spans = list(map(ratio, self._low, self._high))
-            widest, middle = spans.index(max(spans)), len(points) // 2
-            ordered = sorted(points, key=lambda point: point[0][widest])
-            self.halves = (_Tree(ordered[:middle]), _Tree(ordered[middle:]))
+    """`points` has a row for each size, and a column for each of the ascending `positions`."""
+
+    def __init__(self, positions: np.ndarray, points: np.ndarray) -> None:
+        self.positions: list[int] = positions.tolist()
+        self._points = np.ascontiguousarray(points)
+        self._low, self._high = points.min(axis=1).tolist(), points.max(axis=1).tolist()
+        self.halves: list[_Tree] = []
+        if len(positions) > _LEAF_POINTS:
+            widest = points[np.divide(self._high, self._low).argmax()]
+            halves = map(np.sort, np.array_split(widest.argsort(), 2))
+            self.halves = [_Tree(positions[half], points[:, half]) for half in halves]
 
     def closest(self, sizes: Sizes) -> Iterator[float]:
         """No point here has a smaller `distance` than this, since rounding keeps every order."""
         return map(min, map(max, sizes, self._low), self._high)
+
+    def scan(self, sizes: Sizes, reach: float) -> Iterator[tuple[float, int]]:
+        """Each finite `distance`, bit for bit, with its position, the least first."""
+        column = np.array(sizes, np.float64)[:, None]
+        ratios = np.maximum(column / self._points, self._points / column)
+        found = np.where(ratios.max(axis=0) <= reach, math.prod(ratios), math.inf)
+        while (least := found.item(nearest := int(found.argmin()))) < math.inf:
+            yield least, self.positions[nearest]
+            found[nearest] = math.inf

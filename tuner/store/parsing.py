@@ -8,13 +8,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, quoted
+from tuner.store import limits
 
-MAX_NESTING = 100  # our own files reach 5
-# Ratios and squares of such figures stay finite.
-SMALLEST_FIGURE, LARGEST_FIGURE = 1e-30, 1e30
-
-_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
+_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_NO_STRUCTURE = bytes(set(range(256)) - {*_STEPS, ord('"')})
 
 
 def require_file(path: Path) -> None:
@@ -29,23 +27,19 @@ def require_file(path: Path) -> None:
 
 def parse_json(text: str) -> Any:
     """Raises ValueError, also for NaN and a repeated name, which Python's parser would take."""
-    if _is_too_deep(text):
-        raise ValueError(f"it nests over the limit of {MAX_NESTING} levels")
     try:
+        _check_nesting(text)
         return _DECODER.decode(text)
     except MemoryError:
         raise ValueError("it does not fit in memory") from None
 
 
-def _is_too_deep(text: str) -> bool:
+def _check_nesting(text: str) -> None:
     """The parser recurses, and on a thread with a small stack that ends the process."""
-    if text.count("[") + text.count("{") <= MAX_NESTING:
-        return False
-    outside_strings = text.replace("\\\\", "").replace('\\"', "").split('"')[::2]
-    brackets = re.sub(r"[^][{}]+", "", "".join(outside_strings))
-    depths = itertools.accumulate(map(_STEPS.__getitem__, brackets))
-    # The parser stops where the outermost value ends.
-    return any(depth > MAX_NESTING for depth in itertools.takewhile((0).__lt__, depths))
+    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NO_STRUCTURE).replace(b'""', b"")
+    depths = itertools.accumulate(map(_STEPS.__getitem__, re.sub(b'"[^"]*"?', b"", marks)))
+    limits.JSON_NESTING.check(max(depths, default=0), "it")
 
 
 def _finite(number: str) -> float:
@@ -57,7 +51,7 @@ def _finite(number: str) -> float:
 def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(plain := dict(pairs)) < len(pairs):
         name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
-        raise ValueError(f"{name!r} is given twice in one object")
+        raise ValueError(f"{quoted(name)} is given twice in one object")
     return plain
 
 

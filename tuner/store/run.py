@@ -16,24 +16,23 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from tuner.core.config import Config
 from tuner.core.errors import TunerError, UsageError
-from tuner.core.privacy import Parameters, anonymous, hidden
+from tuner.core.privacy import Aliases
 from tuner.core.table import inert
+from tuner.core.text import read_bytes
+from tuner.store import limits
 from tuner.store.damage import check_record
 from tuner.store.files import from_plain, replace_atomically, to_plain, writing
 from tuner.store.parsing import parse_json, require_file
+from tuner.store.publishing import with_hidden_values, without_private_text
 from tuner.store.records import Final, Manifest, Trial
 
 FORMAT = 1
 MANIFEST, TRIALS, FINALS, TABLE = "manifest.json", "trials.jsonl", "finals.jsonl", "trials.csv"
 
-MAX_RECORD_BYTES = 64 * 2**20  # of the manifest, and of one line
-MAX_FILE_BYTES = 2**30  # some two million trials
+RUN_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)  # any other could lead out of `runs`
 
 T = TypeVar("T", Trial, Final)
-# What users and their programs wrote. Any other text is ours, and only a path in it is private.
-_USERS_TEXT = ("reason", "output", "notes", "skipped", "remark", "command", "text", "group")
 _COLUMNS = ("status", "time_us", "metric", "error", "tolerance", "compared", "reason")
 
 
@@ -50,10 +49,9 @@ def new_run_id() -> str:
 
 def run_start(runs: Path, run_id: str) -> datetime | None:
     """As its manifest states it, or else its id, to the second. None if neither does."""
-    if not re.fullmatch(r"[0-9]{8}-[0-9]{6}-\w+", run_id):
-        return None
-    with contextlib.suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(read_manifest(runs / run_id).started).astimezone(UTC)
+    if RUN_NAME.fullmatch(run_id):
+        with contextlib.suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(read_manifest(runs / run_id).started).astimezone(UTC)
     with contextlib.suppress(ValueError):
         return datetime.strptime(run_id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
     return None
@@ -71,9 +69,10 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not os.path.lexists(path):
         raise UsageError(f"{folder} is not a run folder: it has no {MANIFEST}")
-    _require_size(path, MAX_RECORD_BYTES)
-    with _reading(str(path)), path.open("rb") as file:
-        plain = parse_json(file.read(path.stat().st_size).decode("utf-8-sig"))
+    require_file(path)
+    content = read_bytes(path, limits.RECORD_BYTES)
+    with _reading(str(path)):
+        plain = parse_json(content.decode("utf-8-sig"))
         version = plain.get("format") if isinstance(plain, dict) else None
         if type(version) is int and version > FORMAT:
             raise UsageError(f"it has format {version}; upgrade attention-tuner to read it")
@@ -81,31 +80,18 @@ def read_manifest(folder: Path) -> Manifest:
         return manifest
 
 
-def incomplete_files(folder: Path) -> list[Path]:
-    """Those of a run's two logs that are missing, or whose last line has no end."""
-
-    def is_whole(path: Path) -> bool:
-        with _reading(str(path)), path.open("rb") as file:
-            file.seek(max(path.stat().st_size - 1, 0))
-            return file.read(1) in (b"", b"\n")
-
-    paths = (folder / TRIALS, folder / FINALS)
-    return [path for path in paths if not (path.is_file() and is_whole(path))]
-
-
 class RunWriter:
     """Appends to a run folder, new or interrupted. Only one process at a time may.
 
-    All that it writes is made anonymous. `parameters` has, by kernel, those of users' own spaces.
+    All that it writes is made anonymous. `aliases` has those of users' own spaces, by kernel.
     """
 
     def __init__(
-        self, folder: Path, manifest: Manifest, parameters: Mapping[str, Parameters] | None = None
+        self, folder: Path, manifest: Manifest, aliases: Mapping[str, Aliases] | None = None
     ) -> None:
-        self.folder, self._parameters = folder, parameters or {}
-        text = json.dumps({"format": FORMAT} | self._published(to_plain(manifest)), indent=1)
-        if len(text) >= MAX_RECORD_BYTES:
-            raise UsageError(f"{len(manifest.workload):,} rows are too many for one run; split them")
+        self.folder, self._aliases = folder, aliases or {}
+        text = json.dumps({"format": FORMAT} | _published(manifest), indent=1)
+        limits.RECORD_BYTES.check(len(text) + 1, "the manifest of this workload")
         with writing(folder), contextlib.ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
             self._files = {
@@ -142,26 +128,12 @@ class RunWriter:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _append(self, name: str, record: Trial | Final) -> None:
-        line = json.dumps(self._published(to_plain(record)), allow_nan=False).encode() + b"\n"
+    def _append(self, name: str, record: T) -> None:
+        plain = _published(with_hidden_values(record, self._aliases))
+        line = json.dumps(plain, allow_nan=False).encode() + b"\n"
         with writing(self.folder / name):
             while line:  # a disk that is nearly full takes a part, and refuses the rest
                 line = line[self._files[name].write(line) :]
-
-    def _published(self, plain: Any, key: str = "") -> Any:
-        """Without the fields that are None, and without private names in any text."""
-        if isinstance(plain, dict):
-            if "config" in plain and plain.get("kernel") in self._parameters:
-                config = hidden(plain["config"], self._parameters[plain["kernel"]])
-                return self._published(plain | {"config": config})
-            is_ours = key != "config"  # a parameter may have the name of one of our fields
-            present = ((name, value) for name, value in plain.items() if value is not None)
-            return {name: self._published(value, name * is_ours) for name, value in present}
-        if isinstance(plain, Config):
-            return dict(plain)
-        if isinstance(plain, list | tuple):
-            return [self._published(item, key) for item in plain]
-        return anonymous(plain, key not in _USERS_TEXT) if isinstance(plain, str) else plain
 
 
 def trials_csv(trials: tuple[Trial, ...]) -> str:
@@ -177,6 +149,17 @@ def trials_csv(trials: tuple[Trial, ...]) -> str:
         cells += [getattr(trial, name) for name in _COLUMNS]
         writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return text.getvalue()
+
+
+def _published(record: Manifest | Trial | Final) -> dict[str, Any]:
+    return _present(to_plain(without_private_text(record)))
+
+
+def _present(plain: Any) -> Any:
+    """Without the fields that are None."""
+    if isinstance(plain, dict):
+        return {name: _present(value) for name, value in plain.items() if value is not None}
+    return list(map(_present, plain)) if isinstance(plain, list | tuple) else plain
 
 
 def _no_link(path: str, flags: int) -> int:
@@ -197,19 +180,12 @@ def _lines(path: Path) -> Iterator[bytes]:
     """Without what follows the last line feed, which is nothing or a line that a kill has torn."""
     if not os.path.lexists(path):
         return
-    _require_size(path, MAX_FILE_BYTES)
-    with _reading(str(path)), path.open("rb") as file:
-        while (line := file.readline(MAX_RECORD_BYTES)).endswith(b"\n"):
-            yield line
-        if len(line) == MAX_RECORD_BYTES:
-            raise ValueError(f"a line is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
-
-
-def _require_size(path: Path, most_bytes: int) -> None:
     require_file(path)
-    with _reading(str(path)):
-        if path.stat().st_size > most_bytes:
-            raise ValueError(f"it is over the limit of {most_bytes >> 20:,} MiB")
+    with _reading(str(path)), path.open("rb") as file:
+        limits.LOG_BYTES.check(os.fstat(file.fileno()).st_size, "it")
+        while (line := file.readline(limits.RECORD_BYTES.most + 1)).endswith(b"\n"):
+            yield line
+        limits.RECORD_BYTES.check(len(line), "a line")
 
 
 @contextlib.contextmanager

@@ -139,7 +139,9 @@ class Tiers:
         for remoteness, index in self._indexes.get(kind(problem), {}).items():
             near = index.around(extents(problem), penalty, MAX_RATIO)
             for found, ties in itertools.groupby(near, lambda pair: pair[0]):
-                ranked = [(found > 1 or e.problem.batch != problem.batch, e, f) for _, (e, f) in ties]
+                ranked = [
+                    (found > 1 or e.problem.batch != problem.batch, e, f) for _, (e, f) in ties
+                ]
                 for inexact, entry, file in sorted(ranked, key=lambda triple: triple[0]):
                     source = "related" if remoteness else "nearest" if inexact else "exact"
                     yield Match(source, entry, file)

@@ -100,12 +100,16 @@ class Driver:
         self._progress.run_started(campaign.manifest, campaign.folder, 0, math.inf)
         self._progress.note(f"Problems: {len(campaign.waiting)}. Devices: {pool.cards}.")
         remote = ray.remote(tune_problem).options(max_retries=_RETRIES, **pool.options)
+        budget_s, all_shares = campaign.budget_s(), sum(map(campaign.share, campaign.waiting))
+        if self._request.budget_s and campaign.waiting:  # each problem starts a worker of its own
+            overrun = campaign.overrun(time.monotonic() + budget_s - start_up_s)
+            overrun.expect(math.ceil(len(campaign.waiting) / pool.cards) * start_up_s)
         # The longest first, so that the cards finish together.
         for problem in sorted(campaign.waiting, key=campaign.share, reverse=True):
-            part = campaign.share(problem) / sum(map(campaign.share, campaign.waiting))
-            seconds = part * campaign.budget_s()
+            part = campaign.share(problem) / all_shares
+            seconds = part * budget_s
             if self._request.budget_s:  # it is on the clock, which all the cards share
-                allotted_s = min(pool.cards * part, 1) * (campaign.budget_s() - start_up_s)
+                allotted_s = min(pool.cards * part, 1) * (budget_s - start_up_s)
                 seconds = max(allotted_s - start_up_s, 0)
             task = campaign.task(problem)
             self._jobs.append(job := _Job(pool, campaign, problem, list(task.earlier)))

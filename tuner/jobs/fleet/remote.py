@@ -1,6 +1,7 @@
 """What runs on the cluster: a survey of each node, a task for each problem, and the ledger."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from tuner.jobs.measuring.rig import Rig
 from tuner.jobs.measuring.subject import AttentionSubject
 from tuner.jobs.tune.sizing import fitted
 from tuner.jobs.tune.task import Task, Tuning
+from tuner.store.publishing import without_private_text
 from tuner.store.records import Ceilings, Final, Trial
 
 
@@ -30,12 +32,14 @@ class Ledger:
 
     def __init__(self) -> None:
         self._trials: list[tuple[Hashable, Trial]] = []
+        self._by_key: dict[Hashable, list[Trial]] = defaultdict(list)
 
     def add(self, key: Hashable, trial: Trial) -> None:
         self._trials.append((key, trial))
+        self._by_key[key].append(trial)
 
     def of(self, key: Hashable) -> list[Trial]:
-        return [trial for owner, trial in self._trials if owner == key]
+        return self._by_key[key]
 
     def since(self, count: int) -> list[tuple[Hashable, Trial]]:
         return self._trials[count:]
@@ -58,7 +62,11 @@ def tune_problem(
     with Rig(model.name) as rig:
         _require_model(rig.facts.device, model.device)
         tuning = Tuning(replace(task, earlier=retimed(earlier, task, rig)), rig)
-        return tuning.run(lambda trial: ray.get(ledger.add.remote(key, trial)), seconds)
+        # Only this node knows its own home, user and host.
+        final = tuning.run(
+            lambda trial: ray.get(ledger.add.remote(key, without_private_text(trial))), seconds
+        )
+        return without_private_text(final)
 
 
 def retimed(earlier: Sequence[Trial], task: Task, rig: Rig) -> tuple[Trial, ...]:

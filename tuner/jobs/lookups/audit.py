@@ -17,7 +17,7 @@ from tuner.search.final import Heat, choose
 from tuner.search.statistics import estimate
 from tuner.store.lookup import Choice, Entry, read_lookup
 from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
-from tuner.store.run import Run, read_run
+from tuner.store.run import read_run
 
 _FEWEST_SAMPLES = 3
 _STORED_DIGITS = 1e-5  # the relative rounding of a figure in a file
@@ -45,6 +45,12 @@ class Audit:
     files: tuple[FileAudit, ...]
 
 
+@dataclass(frozen=True)
+class _Evidence:
+    manifest: Manifest
+    finals: dict[Problem, Final]  # without those that were skipped
+
+
 def audit(paths: Sequence[Path]) -> Audit:
     """Of the named files and folders or, with none, of the files that the runtime reads."""
     places = expand(paths or _default_folders())
@@ -64,7 +70,7 @@ def _audit_file(path: Path) -> FileAudit:
     except UsageError as error:
         return FileAudit(path, 0, (Finding("", str(error)),))
     faults, warnings = [], []
-    read = functools.cache(read_run)
+    read = functools.cache(_evidence)
     for entry in lookup.entries:
         name = str(entry.problem)
         for label, choice in zip(("", "own: "), entry.choices, strict=False):
@@ -91,28 +97,33 @@ def _limit_faults(choice: Choice, problem: Problem, device: Device) -> Iterator[
         yield f"{choice.time_us:.4g} us is below the device's floor of {floor:.4g} us"
 
 
+def _evidence(folder: Path) -> _Evidence | UsageError:
+    """The error is returned, so that a damaged run too is read once for all its entries."""
+    try:
+        run = read_run(folder)
+    except UsageError as error:
+        return error
+    problems = {row.problem.as_shape(): row.problem for row in run.manifest.workload}
+    held = (final for final in run.finals if final.problem in problems and not final.skipped)
+    return _Evidence(run.manifest, {problems[final.problem]: final for final in held})
+
+
 def _run_faults(
-    path: Path, entry: Entry, device: Device, read: Callable[[Path], Run]
+    path: Path, entry: Entry, device: Device, read: Callable[[Path], _Evidence | UsageError]
 ) -> Iterator[str]:
     if (folder := run_folder(path, entry)) is None:
         yield f"run {entry.run!r} is not the name of a run folder"
         return
-    try:
-        run = read(folder)
-    except UsageError as error:
-        yield f"its evidence cannot be read: {error}"
+    if isinstance(run := read(folder), UsageError):
+        yield f"its evidence cannot be read: {run}"
         return
     if run.manifest.device is None or run.manifest.device.identity != device.identity:
         yield f"run {entry.run} was made on another device"
         return
-    names = [
-        row.problem.as_shape() for row in run.manifest.workload if row.problem == entry.problem
-    ]
-    finals = [final for final in run.finals if final.problem in names and not final.skipped]
-    if not finals:
+    if entry.problem not in run.finals:
         yield f"run {entry.run} has no final for this problem"
         return
-    yield from _final_faults(entry, finals[-1], run.manifest)
+    yield from _final_faults(entry, run.finals[entry.problem], run.manifest)
 
 
 def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[str]:

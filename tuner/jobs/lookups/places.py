@@ -1,12 +1,12 @@
 """Finds what a command's arguments stand for: lookup files, their runs, this machine's devices."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import TunerError, UsageError
 from tuner.store.lookup import Entry, read_lookup
+from tuner.store.run import RUN_NAME
 from tuner.store.tiers import LookupFile
 
 Complain = Callable[[str], None]
@@ -38,8 +38,7 @@ def named_files(paths: Sequence[Path]) -> list[LookupFile]:
 
 def run_folder(lookup: Path, entry: Entry) -> Path | None:
     """Where the entry's evidence belongs, or None if its `run` would lead anywhere else."""
-    is_name = re.fullmatch(r"\w[\w.-]{0,99}", entry.run, re.ASCII)
-    return lookup.parent / "runs" / entry.run if is_name else None
+    return lookup.parent / "runs" / entry.run if RUN_NAME.fullmatch(entry.run) else None
 
 
 def local_devices(complain: Complain) -> dict[str, Device]:

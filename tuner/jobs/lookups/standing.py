@@ -8,6 +8,7 @@ from typing import Literal
 from tuner.backends import compiler_for
 from tuner.core.device import Device
 from tuner.core.errors import TunerError
+from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
 from tuner.families import NAMES, built_in
 from tuner.store.lookup import Choice, Entry
@@ -66,7 +67,7 @@ def _installed(maker: str) -> str | None:
     try:
         if maker == TORCH:
             return importlib.metadata.version("torch")
-        return compiler_for(maker).version()
+        return anonymous(compiler_for(maker).version(), paths_only=True)
     except (TunerError, importlib.metadata.PackageNotFoundError):
         return None
 

@@ -1,5 +1,6 @@
 """Tunes a whole program, and writes its run folder."""
 
+import functools
 import math
 import shlex
 import statistics
@@ -9,11 +10,13 @@ from pathlib import Path
 
 from tuner.core.config import Value
 from tuner.core.errors import TunerError, UsageError
+from tuner.core.privacy import Aliases
 from tuner.core.space import Space
 from tuner.core.versions import own_versions
 from tuner.jobs.program.recipe import Recipe, Step, read_recipe
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.report import finish
+from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.resume import new_manifest, resumed
@@ -60,10 +63,11 @@ def tune_program(request: Request, space: Space, progress: Progress) -> tuple[Pa
     """Returns the run folder too. A program that builds in place is left with the winning build."""
     recipe = read_recipe(space)
     _check_flags(request, recipe, progress)
-    run = _run_so_far(request, recipe, progress)
+    aliases = {recipe.name: Aliases(space.parameters)}
+    run = _run_so_far(request, recipe, aliases, progress)
     folder = request.folder / "runs" / run.manifest.id
     with ProgramSubject(recipe) as subject:
-        with RunWriter(folder, run.manifest) as writer:
+        with RunWriter(folder, run.manifest, aliases) as writer:
             final = run.finals[-1] if run.finals else _tune(request, subject, run, writer, progress)
             writer.write_table()
         finish(folder, progress.warn)
@@ -88,7 +92,11 @@ def tune_program(request: Request, space: Space, progress: Progress) -> tuple[Pa
 
 
 def _check_flags(request: Request, recipe: Recipe, progress: Progress) -> None:
-    given = {"--workload": request.workload, "--shape": request.shapes, "--kernel": request.kernels}
+    given = {
+        "--workload": request.workloads,
+        "--shape": request.shapes,
+        "--kernel": request.kernels,
+    }
     for flag, value in (given | {"--ray": request.ray}).items():
         if value:
             raise UsageError(f"{flag} is for kernels, and {recipe.space.path.name} is a program")
@@ -100,14 +108,17 @@ def _check_flags(request: Request, recipe: Recipe, progress: Progress) -> None:
         progress.warn(f"no command has {{{name}}}, so that parameter changes nothing")
 
 
-def _run_so_far(request: Request, recipe: Recipe, progress: Progress) -> Run:
+def _run_so_far(
+    request: Request, recipe: Recipe, aliases: dict[str, Aliases], progress: Progress
+) -> Run:
     manifest = new_manifest(
         request,
         goal=recipe.goal,
         versions=own_versions(),
         spaces=(SpaceRecord(recipe.name, recipe.space.path.name, recipe.space.text),),
     )
-    run = resumed(request, manifest, progress)
+    allowed = functools.cache(lambda: {Candidate(recipe.name, c) for c in recipe.configs})
+    run = resumed(request, manifest, progress, aliases, lambda found: found in allowed())
     # A final without a winner settles nothing, and more --trials may find one.
     return replace(run, finals=tuple(final for final in run.finals if final.winner is not None))
 
@@ -124,6 +135,7 @@ def _tune(
     progress.run_started(run.manifest, writer.folder, trials - len(run.trials), budget_s)
     progress.problem_started(recipe.name, trials, run.trials)
     progress.note(f"Up to {trials} of {len(recipe.configs)} configs, from {starts[0].config}")
+    overrun = Overrun(budget_s, started + budget_s, progress.warn)
 
     def on_trial(trial: Trial) -> None:
         writer.add_trial(trial)
@@ -133,7 +145,8 @@ def _tune(
         if trial.status == "ok" and len(subject.seconds["run"]) == 1:
             search_s = _search_s(subject, trials - len(contest.screening.trials) - 1)
             search_s = min(search_s, budget_s * (1 - effort.final_share))
-            progress.duration_expected(search_s + _final_s(subject, effort))
+            progress.duration_expected(rest_s := search_s + _final_s(subject, effort))
+            overrun.expect(rest_s)
 
     contest.screening.run(started + budget_s * (1 - effort.final_share), on_trial)
     progress.final_started()
@@ -141,6 +154,7 @@ def _tune(
     final = contest.decide(min(started + budget_s, time.monotonic() + spare_s))
     writer.add_final(final := replace(final, seconds=round(time.monotonic() - started, 3)))
     progress.problem_ended(final)
+    overrun.expect(0)
     return final
 
 

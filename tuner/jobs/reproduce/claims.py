@@ -89,10 +89,9 @@ def run_claims(run: Run) -> Iterator[Claim]:
                 yield Claim(tuned.problem, str(tuned.title), stated, is_busy(notes), settled)
 
 
-def entry_claims(entry: Entry, evidence: Iterable[Claim] = ()) -> Iterator[Claim]:
-    """The `evidence` of its run adds what a lookup file does not hold of the baseline."""
+def entry_claims(entry: Entry, known: Claim | None = None) -> Iterator[Claim]:
+    """What is `known` from its run adds what a lookup file does not hold of the baseline."""
     problem = entry.problem
-    known = next((claim for claim in evidence if claim.problem == problem), None)
     baseline = known.stated.baseline if known else None
     if entry.baseline:
         config = Config(backend=entry.baseline.backend)

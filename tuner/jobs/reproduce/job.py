@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import TunerError, UsageError
+from tuner.core.privacy import Aliases
 from tuner.core.target import read_users_space
 from tuner.core.versions import own_versions
 from tuner.families import built_ins
@@ -174,6 +175,8 @@ def _program(original: Original, spaces: Sequence[Path], listener: Listener) -> 
             "pass its one TOML file with --space"
         )
     recipe = read_recipe(read_users_space(spaces[0]))
+    aliases = Aliases(recipe.space.parameters)
+    original = replace(original, claims=tuple(_restored(c, aliases) for c in original.claims))
     for claim in original.claims:
         for figure in filter(None, (claim.stated.ours, claim.stated.baseline)):
             if figure.config not in recipe.configs:
@@ -190,6 +193,15 @@ def _program(original: Original, spaces: Sequence[Path], listener: Listener) -> 
         if recipe.builds_in_place:  # as tuning leaves it, and not with whichever ran last
             subject.install(original.claims[0].stated.ours.candidate)
     return _gathered(differences, findings, True, listener)
+
+
+def _restored(claim: Claim, aliases: Aliases) -> Claim:
+    def restored(figure: Figure) -> Figure:
+        return replace(figure, config=aliases.restored(figure.config))
+
+    ours, baseline = claim.stated.ours, claim.stated.baseline
+    stated = replace(claim.stated, ours=restored(ours), baseline=baseline and restored(baseline))
+    return replace(claim, stated=stated)
 
 
 def measure_claims(

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import UsageError
+from tuner.core.privacy import anonymous
+from tuner.core.problem import Problem
 from tuner.jobs.reproduce.claims import Claim, entry_claims, run_claims
 from tuner.store.lookup import read_lookup
-from tuner.store.privacy import anonymous
 from tuner.store.records import TORCH
 from tuner.store.run import MANIFEST, read_run
 
@@ -41,7 +42,8 @@ class Original:
                 (f"device {name}", getattr(self.device, name), getattr(device, name))
                 for name in names
             ]
-        triples += [(what, then, versions.get(what, "none")) for what, then in self.versions]
+        here = {what: anonymous(version, paths_only=True) for what, version in versions.items()}
+        triples += [(what, then, here.get(what, "none")) for what, then in self.versions]
         triples += [
             (f"source of {kernel}", then, sources[kernel])
             for kernel, then in self.sources
@@ -51,7 +53,7 @@ class Original:
         return list(dict.fromkeys(unequal))
 
     def changed_space(self, text: str) -> list[Difference]:
-        texts = (self.space_text, anonymous(text, paths_only=True))
+        texts = (anonymous(one, paths_only=True) for one in (self.space_text, text))
         then, now = (hashlib.sha256(t.encode(errors="replace")).hexdigest()[:16] for t in texts)
         return [] if then == now else [Difference("search space", then, now)]
 
@@ -69,8 +71,6 @@ def read_original(path: Path) -> Original:
 def _of_run(folder: Path) -> Original:
     run = read_run(folder)
     manifest = run.manifest
-    if (manifest.device is None) == bool(manifest.workload):
-        raise UsageError(f"{folder / MANIFEST} is damaged: a device and a workload go together")
     return Original(
         tuple(run_claims(run)),
         manifest.device,
@@ -82,16 +82,18 @@ def _of_run(folder: Path) -> Original:
 
 def _of_lookup(path: Path) -> Original:
     @functools.cache
-    def evidence(run_id: str) -> tuple[Claim, ...]:
+    def evidence(run_id: str) -> dict[Problem | None, Claim]:
+        """The first claim of each problem."""
         try:
-            return _of_run(path.parent / "runs" / Path(run_id).name).claims
+            claims = _of_run(path.parent / "runs" / Path(run_id).name).claims
         except (UsageError, OSError):
-            return ()  # a lookup file often travels alone
+            return {}  # a lookup file often travels alone
+        return {claim.problem: claim for claim in reversed(claims)}
 
     lookup = read_lookup(path)
     choices = [choice for entry in lookup.entries for choice in entry.choices]
     return Original(
-        tuple(c for entry in lookup.entries for c in entry_claims(entry, evidence(entry.run))),
+        tuple(c for e in lookup.entries for c in entry_claims(e, evidence(e.run).get(e.problem))),
         lookup.device,
         tuple(("torch" if c.kernel == TORCH else "compiler", c.compiler) for c in choices),
         tuple((choice.kernel, choice.source_hash) for choice in choices),

@@ -1,30 +1,39 @@
 """A workload on one model of device: its tasks, its run folder and its lookup file."""
 
+import contextlib
 import functools
+import itertools
 import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from tuner.core.errors import UsageError
+from tuner.core.errors import TunerError, UsageError
+from tuner.core.privacy import Aliases
 from tuner.core.problem import Problem
 from tuner.core.workload import Row
 from tuner.families.family import Family
 from tuner.jobs.measuring.messages import Facts
 from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.tune.entries import choices, entry_of, hints, shipped_entries, still_holds
+from tuner.jobs.tune.budget import Overrun
+from tuner.jobs.tune.entries import choices, entry_of, shipped_entries
 from tuner.jobs.tune.guests import welcomed
+from tuner.jobs.tune.hints import Hints
+from tuner.jobs.tune.precedence import Precedence
 from tuner.jobs.tune.progress import Progress
+from tuner.jobs.tune.publisher import Publisher
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.resume import new_manifest, resumed
 from tuner.jobs.tune.sizing import load
 from tuner.jobs.tune.task import Task, Tuning
 from tuner.search.effort import START_UP_S, default_budget_s, shares
-from tuner.store.lookup import Entry, lookup_path, read_lookup, store_entries
-from tuner.store.records import TORCH, Final, Manifest, SpaceRecord, Trial
+from tuner.store.lookup import Entry, Lookup
+from tuner.store.publishing import with_hidden_values
+from tuner.store.records import TORCH, Candidate, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter
-from tuner.store.tiers import kind, size_distance
+from tuner.store.tiers import LookupFile, Tiers
 
 
 class Campaign:
@@ -51,27 +60,64 @@ class Campaign:
             asked = request.kernels or families
             why = "; ".join(f"{n}: {families[n].refusal(rows[0].problem, device)}" for n in asked)
             raise UsageError(f"no kernel serves {rows[0].problem} on {device.name} ({why})")
-        self.lookup = lookup_path(request.folder, device)
+        self._aliases = {name: Aliases(families[name].space.parameters) for name in guests}
+        new = self._new_manifest(rows, facts)
+        run = resumed(request, new, progress, self._aliases, self._is_known)
+        self.manifest, runs = run.manifest, request.folder / "runs"
+        self.folder = runs / self.manifest.id
+        self._precedence = Precedence(runs, self.manifest, is_resumed=self.manifest.id != new.id)
+        self._publisher = Publisher(request.folder, device, self._precedence.replaces)
+
         same_model, relatives = shipped_entries(device, self._searched, progress.warn)
         # Ours would hide a shipped entry from the runtime, so that one has to be beaten too.
-        self._entries = {entry.problem: entry for entry in same_model} | self._stored()
-        self._relatives = [(entry.problem, choices(entry)[-1]) for entry in relatives]
-        self._leaders = {p: choices(entry)[-1] for p, entry in self._entries.items()}
-        self.manifest = self._new_manifest(rows, facts)
-        self.finals: dict[str, Final] = {}
+        self._entries = {entry.problem: entry for entry in same_model} | self._publisher.stored
+        self._hints = Hints(
+            ((problem, choices(entry)[-1]) for problem, entry in self._entries.items()),
+            ((entry.problem, choices(entry)[-1]) for entry in relatives),
+        )
+        self._problems = {row.problem.as_shape(): row.problem for row in rows}
+        self.finals = {
+            f.problem: f for f in run.finals if f.problem in self._problems and not f.skipped
+        }
         self._earlier: dict[str, list[Trial]] = defaultdict(list)
-        self._resume()
-        self.folder = request.folder / "runs" / self.manifest.id
+        for trial in run.trials:
+            self._earlier[trial.problem].append(trial)
         portions = shares([load(row, device) for row in rows])
         self._shares = {row.problem: share for row, share in zip(rows, portions, strict=True)}
-        self.waiting = [row.problem for row in rows if row.problem.as_shape() not in self.finals]
+        self.waiting = [p for name, p in self._problems.items() if name not in self.finals]
         self._warn_of_absent_kernels()
 
-    def open(self) -> RunWriter:
-        self._writer = RunWriter(self.folder, self.manifest)
-        if self.finals:  # a kill may have come between the last final and its entry
-            self._publish(list(self.finals.values())[-1])
-        return self._writer
+    @property
+    def lookup(self) -> Path:
+        return self._publisher.path
+
+    def open(self) -> contextlib.AbstractContextManager[RunWriter]:
+        """Once it is left, even by an error, the lookup file has the winner of every final."""
+        self._writer = RunWriter(self.folder, self.manifest, self._aliases)
+        return self._publishing()
+
+    @contextlib.contextmanager
+    def _publishing(self) -> Iterator[RunWriter]:
+        with self._writer:
+            for name, final in self.finals.items():
+                hidden = with_hidden_values(final, self._aliases)
+                self._precedence.note_earlier(self._problems[name], hidden)
+            # A kill may have come before their entries, or the file may have been moved away.
+            self._publish(*self.finals.values())
+            try:
+                yield self._writer
+            except BaseException:
+                with contextlib.suppress(TunerError):  # the first error is the one to report
+                    self._publisher.flush()
+                raise
+            self._publisher.flush()
+
+    def stored(self, problem: Problem) -> Entry | None:
+        return self._publisher.stored.get(problem)
+
+    def is_outranked(self, problem: Problem) -> bool:
+        """Whether its entry is newer than this run, and was kept in place of the run's winner."""
+        return problem in self._precedence.outranked
 
     def task(self, problem: Problem) -> Task:
         entry = self._entries.get(problem) or self._unsearched_neighbour(problem)
@@ -83,7 +129,7 @@ class Campaign:
             trials=self.trials(problem),
             seed=self._request.seed,
             incumbents=choices(entry) if entry else (),
-            hints=hints(problem, [*self._leaders.items(), *self._relatives]),
+            hints=self._hints.of(problem),
             earlier=tuple(self._earlier[problem.as_shape()]),
             punctual=self._request.budget_s is not None,
         )
@@ -121,54 +167,72 @@ class Campaign:
 
     def run_on(self, rig: Rig, started: float) -> None:
         """The waiting problems in turn. Time that one leaves or overdraws goes to the rest."""
-        deadline, waiting = self.deadline(started), list(self.waiting)
+        deadline, waiting = self.deadline(started), self.waiting
         to_come = sum(self.trials(p) - len(self._earlier[p.as_shape()]) for p in waiting)
         self._progress.run_started(self.manifest, self.folder, to_come, deadline - time.monotonic())
+        overrun = self.overrun(deadline)
+        shares_left = [*itertools.accumulate(map(self.share, reversed(waiting)))][::-1]
         prepared: dict[Problem, Tuning] = {}
 
-        def prepare_next(problem: Problem, ranking: list[Trial]) -> None:
+        def prepare_next(position: int, ranking: list[Trial]) -> None:
             if ranking:
-                self._leaders[problem] = ranking[0].candidate
-            prepared.update({p: Tuning(self.task(p), rig) for p in waiting[:1]})
+                self._hints.note(waiting[position], ranking[0].candidate)
+            for problem in waiting[position + 1 : position + 2]:
+                prepared[problem] = Tuning(self.task(problem), rig)
 
-        while waiting:
-            part = self._shares[waiting[0]] / sum(map(self._shares.__getitem__, waiting))
-            problem = waiting.pop(0)
+        for position, problem in enumerate(waiting):
+            overrun.review(len(waiting) - position)
             earlier = tuple(self._earlier[problem.as_shape()])
             self._progress.problem_started(str(problem), self.trials(problem), earlier)
             tuning = prepared.pop(problem, None) or Tuning(self.task(problem), rig)
+            seconds = self.share(problem) / shares_left[position] * (deadline - time.monotonic())
             final = tuning.run(
                 self.add_trial,
-                seconds=part * (deadline - time.monotonic()),
+                seconds=seconds,
                 on_baseline=self._progress.baseline_measured,
-                on_last_builds=functools.partial(prepare_next, problem),
+                on_last_builds=functools.partial(prepare_next, position),
                 on_final=self._progress.final_started,
             )
             self.add_final(final)
+            if not final.skipped:
+                overrun.problem_ended(final.seconds, seconds)
+        if waiting:
+            overrun.review(0)
 
-    def _publish(self, final: Final) -> None:
-        problem = next(p for p in self._shares if p.as_shape() == final.problem)
-        self._note_leader(problem, final)
-        entry = entry_of(final, problem, self.manifest, self._families)
-        # Where no config passed, PyTorch has beaten nothing, and would only hide a nearest entry.
-        if entry is None or (final.own is None and problem not in self._entries):
-            return
-        if not still_holds(self._stored().get(problem), entry):
-            self.lookup = store_entries(self._request.folder, self._device, [entry])
+    def overrun(self, deadline: float) -> Overrun:
+        """A budget that the user has not set is only a plan, so missing it is no warning."""
+        if self._request.budget_s:
+            return Overrun(self.budget_s(), deadline, self._progress.warn)
+        return Overrun(self.budget_s(), deadline, lambda text: self._progress.note(f"Note: {text}"))
 
-    def _stored(self) -> dict[Problem, Entry]:
-        self.lookup = lookup_path(self._request.folder, self._device)
-        entries = read_lookup(self.lookup).entries if self.lookup.exists() else ()
-        return {entry.problem: entry for entry in entries}
+    def _publish(self, *finals: Final) -> None:
+        entries = []
+        for final in finals:
+            problem = self._problems[final.problem]
+            if own := final.at(final.own):
+                self._hints.note(problem, own.candidate)
+            hidden = with_hidden_values(final, self._aliases)
+            entry = entry_of(hidden, problem, self.manifest, self._families)
+            # Where no config passed, PyTorch has beaten nothing, and would hide a nearest entry.
+            if entry and (own or problem in self._entries):
+                entries.append(entry)
+        self._publisher.add(*entries)
+
+    def _is_known(self, candidate: Candidate) -> bool:
+        if (family := self._families.get(candidate.kernel)) is None:
+            return candidate.kernel == TORCH
+        config = candidate.config
+        return config.keys() == family.parameters.keys() and not family.illegal(config)
 
     def _unsearched_neighbour(self, problem: Problem) -> Entry | None:
         """What serves the problem today as `nearest`, if `--kernel` has left its family out."""
-        akin = [other for other in self._entries if kind(other) == kind(problem)]
-        nearest = min(akin, key=lambda other: size_distance(problem, other), default=None)
-        if nearest is None or size_distance(problem, nearest) == math.inf:
-            return None
-        entry = self._entries[nearest]
-        return None if entry.kernel in (TORCH, *self._searched) else entry
+        match = next(self._tiers.matches(problem), None)
+        return match.entry if match and match.entry.kernel not in (TORCH, *self._searched) else None
+
+    @functools.cached_property
+    def _tiers(self) -> Tiers:
+        lookup = Lookup(self._device, tuple(self._entries.values()))
+        return Tiers([LookupFile(self.lookup, lookup)], self._device)
 
     def _warn_of_absent_kernels(self) -> None:
         for entry in filter(None, map(self._entries.get, self.waiting)):
@@ -190,17 +254,3 @@ class Campaign:
             ),
             workload=tuple(rows),
         )
-
-    def _resume(self) -> None:
-        run = resumed(self._request, self.manifest, self._progress)
-        self.manifest = run.manifest
-        self.finals = {final.problem: final for final in run.finals if not final.skipped}
-        for trial in run.trials:
-            self._earlier[trial.problem].append(trial)
-        for row in self.manifest.workload:
-            if final := self.finals.get(row.problem.as_shape()):
-                self._note_leader(row.problem, final)
-
-    def _note_leader(self, problem: Problem, final: Final) -> None:
-        if own := final.at(final.own):
-            self._leaders[problem] = own.candidate

@@ -1,17 +1,17 @@
 """Between finals and lookup entries, in both directions."""
 
-import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from tuner.core.device import Device
+from tuner.core.errors import UsageError
 from tuner.core.paths import shipped
+from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
 from tuner.families.family import Family
 from tuner.store.lookup import Baseline, Choice, Entry
 from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
-from tuner.store.tiers import extents, read_files, serving_files
+from tuner.store.tiers import read_files, serving_files
 
-_HINTS = 4
 _OUTDATED = 1.5  # no drift explains a stored time that is off by this factor
 
 
@@ -19,8 +19,10 @@ def entry_of(
     final: Final, problem: Problem, manifest: Manifest, families: Mapping[str, Family]
 ) -> Entry | None:
     def choice(contender: Contender) -> Choice:
-        assert contender.interval and contender.error is not None
+        if not contender.interval or contender.error is None:
+            raise UsageError(f"run {manifest.id} is damaged: its winner on {problem} has no check")
         ours = contender.kernel != TORCH
+        version = manifest.versions.get("compiler" if ours else "torch", "")
         return Choice(
             kernel=contender.kernel,
             config=contender.config,
@@ -29,7 +31,7 @@ def entry_of(
             error=contender.error,
             tolerance=contender.tolerance or 0.0,
             source_hash=families[contender.kernel].source_hash if ours else "",
-            compiler=manifest.versions["compiler" if ours else "torch"],
+            compiler=anonymous(version, paths_only=True),
         )
 
     winner, own, baseline = map(final.at, (final.winner, final.own, final.baseline))
@@ -71,20 +73,3 @@ def shipped_entries(
         found = ours if file.lookup.device.identity == device.identity else relatives
         found += (entry for entry in file.lookup.entries if entry.choices[-1].kernel in kernels)
     return ours, relatives
-
-
-def hints(problem: Problem, known: Iterable[tuple[Problem, Candidate]]) -> tuple[Candidate, ...]:
-    """Our best configs on the most similar problems."""
-
-    def distance(other: Problem) -> float:
-        sizes = zip(extents(problem), extents(other), strict=True)
-        unlike = (other.causal != problem.causal) + (other.mask != problem.mask)
-        return unlike + sum(abs(math.log2(mine / theirs)) for mine, theirs in sizes)
-
-    def is_akin(other: Problem) -> bool:
-        same_width = (other.dtype == "fp32") == (problem.dtype == "fp32")
-        return same_width and other.variant().head_dim == problem.variant().head_dim
-
-    akin = [pair for pair in known if is_akin(pair[0]) and pair[1].kernel != TORCH]
-    ranked = [candidate for _, candidate in sorted(akin, key=lambda pair: distance(pair[0]))]
-    return tuple(dict.fromkeys(ranked))[:_HINTS]

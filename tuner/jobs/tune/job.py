@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.core.config import Value
 from tuner.core.device import Device
 from tuner.core.errors import TunerError
+from tuner.core.problem import Problem
 from tuner.core.target import read_users_space
 from tuner.core.workload import Row
 from tuner.families import built_ins
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from tuner.jobs.tune.campaign import Campaign
 
 Shape = str | Mapping[str, Value]
+Workload = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,7 @@ def tune(
     *,
     quick: bool = False,
     full: bool = False,
-    workload: str | os.PathLike[str] | None = None,
+    workload: Workload | Iterable[Workload] | None = None,
     shape: Shape | Iterable[Shape] = (),
     kernel: str | Iterable[str] = (),
     space: str | os.PathLike[str] | None = None,
@@ -73,10 +75,11 @@ def tune(
     Raises ValueError for a bad argument or input file. This process serves the new entries at once.
     """
     shapes = [shape] if isinstance(shape, str | Mapping) else shape or ()
+    workloads = [workload] if isinstance(workload, str | os.PathLike) else workload or ()
     request = Request(
         quick=quick,
         full=full,
-        workload=None if workload is None else os.fspath(workload),
+        workload=tuple(os.fspath(name) for name in workloads),
         shapes=tuple(map(_shape_text, shapes)),
         kernels=(kernel,) if isinstance(kernel, str) else tuple(kernel or ()),
         space=None if space is None else Path(space),
@@ -151,7 +154,14 @@ def _result(campaign: "Campaign", progress: Progress) -> Result:
     report.finish(campaign.folder, progress.warn)
     for warning in _warnings(campaign.manifest, campaign.finals, _with_a_pass(campaign.folder)):
         progress.warn(warning)
-    return Result(campaign.folder, campaign.lookup, _winners(campaign.manifest, campaign.finals))
+    problems = [row.problem for row in campaign.manifest.workload]
+    if kept := list(filter(campaign.is_outranked, problems)):
+        progress.warn(
+            f"{kept[0] if len(kept) == 1 else f'{len(kept)} problems'}: the lookup file keeps its "
+            "entry, which is newer than this run; tune without --resume to challenge it"
+        )
+    winners = [winner for problem in problems if (winner := _winner(campaign, problem))]
+    return Result(campaign.folder, campaign.lookup, winners)
 
 
 def _rows(request: Request, device: Device, ceilings: Callable[[str], Ceilings]) -> list[Row]:
@@ -164,23 +174,29 @@ def _rows(request: Request, device: Device, ceilings: Callable[[str], Ceilings])
     return fitted(rows, device, ceilings)
 
 
-def _winners(manifest: Manifest, finals: Mapping[str, Final]) -> list[Winner]:
-    winners = []
-    for row in manifest.workload:
-        final = finals[row.problem.as_shape()]
-        if winner := final.at(final.winner):
-            baseline = final.at(final.baseline)
-            winners.append(
-                Winner(
-                    problem=row.problem.stated(),
-                    kernel=winner.kernel,
-                    config=dict(winner.config),
-                    time_us=winner.time_us,
-                    interval_us=winner.interval,
-                    baseline_us=baseline.time_us if baseline else None,
-                )
-            )
-    return winners
+def _winner(campaign: "Campaign", problem: Problem) -> Winner | None:
+    """Only what the lookup file holds is reported as a winner."""
+    final, entry = campaign.finals[problem.as_shape()], campaign.stored(problem)
+    winner, baseline = final.at(final.winner), final.at(final.baseline)
+    if winner is None or entry is None:
+        return None
+    if campaign.is_outranked(problem):
+        return Winner(
+            problem=problem.stated(),
+            kernel=entry.kernel,
+            config=dict(entry.config),
+            time_us=entry.time_us,
+            interval_us=entry.interval_us,
+            baseline_us=entry.baseline.time_us if entry.baseline else None,
+        )
+    return Winner(
+        problem=problem.stated(),
+        kernel=winner.kernel,
+        config=dict(winner.config),
+        time_us=winner.time_us,
+        interval_us=winner.interval,
+        baseline_us=baseline.time_us if baseline else None,
+    )
 
 
 def _with_a_pass(folder: Path) -> set[str]:

@@ -17,7 +17,7 @@ from tuner.search.effort import FULL, QUICK, Effort
 class Request:
     quick: bool = False
     full: bool = False  # also what neither asks for
-    workload: str | None = None
+    workload: str | tuple[str, ...] = ()  # one name or file, or several
     shapes: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
     space: Path | None = None
@@ -55,8 +55,14 @@ class Request:
         return (self.out.expanduser() if self.out else results_folder()).absolute()
 
     @property
+    def workloads(self) -> tuple[str, ...]:
+        """Each once, since a repeat would double its weights."""
+        given = [self.workload] if isinstance(self.workload, str) else self.workload
+        return tuple(dict.fromkeys(given))
+
+    @property
     def is_default_workload(self) -> bool:
-        return not self.shapes and self.workload in (None, "default")
+        return not self.shapes and self.workloads in ((), ("default",))
 
     @property
     def command(self) -> str:
@@ -75,14 +81,15 @@ class Request:
         return hashlib.sha256(repr([*self._subject, *space]).encode()).hexdigest()[:16]
 
     def rows(self, on_cpu: bool = False) -> list[Row]:
-        name = "default" if self.workload is None and not self.shapes else self.workload
-        listed = [] if name is None else read_workload(name, on_cpu)
+        names = ("default",) if self.is_default_workload else self.workloads
+        listed = [row for name in names for row in read_workload(name, on_cpu)]
         return merged([*listed, *map(parse_shape, self.shapes)])
 
     @property
     def _subject(self) -> list[tuple[str, object]]:
+        names = () if self.is_default_workload else self.workloads
         return [
-            ("--workload", None if self.is_default_workload else self.workload),
+            *(("--workload", name) for name in names or [None]),  # stored keys include the None
             *(("--shape", shape) for shape in self.shapes),
             *(("--kernel", kernel) for kernel in self.kernels),
         ]

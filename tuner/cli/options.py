@@ -1,0 +1,40 @@
+"""Options that never drop a value in silence, as click's do when they are given twice."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from tuner.cli.output import warn
+from tuner.core.workload import BUILT_IN
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+workload_option = click.option(
+    "--workload",
+    multiple=True,
+    metavar="NAME_OR_CSV",
+    help=f"{', '.join(BUILT_IN)}, or a file. Repeatable.",
+)
+
+
+def setting(*names: str, default: object = None, **attributes: Any) -> Callable[[F], F]:
+    """An option that a later one overrides, as after an alias, with a warning."""
+
+    def last(_: click.Context, option: click.Parameter, values: tuple[object, ...]) -> object:
+        if len(set(values)) > 1:
+            warn(f"{option.opts[0]} is given {len(values)} times; only {values[-1]} counts")
+        return values[-1] if values else default
+
+    return click.option(*names, multiple=True, callback=last, **attributes)
+
+
+def subject(*names: str, **attributes: Any) -> Callable[[F], F]:
+    """An option that names the one thing to work on. A second would be work that is left undone."""
+
+    def only(_: click.Context, option: click.Parameter, values: tuple[object, ...]) -> object:
+        if len(set(values)) > 1:
+            raise click.UsageError(f"{option.opts[0]} takes one value; run the command for each")
+        return values[0] if values else None
+
+    return click.option(*names, multiple=True, callback=only, **attributes)

@@ -1,0 +1,46 @@
+"""Whether a run's winner takes the place of the entry that its lookup file has for the problem."""
+
+import functools
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tuner.core.problem import Problem
+from tuner.jobs.tune.entries import still_holds
+from tuner.store.lookup import Entry
+from tuner.store.records import Candidate, Final, Manifest
+from tuner.store.run import run_start
+
+
+class Precedence:
+    """A new run has the last word. A resumed one gives way to whatever has come since it began."""
+
+    def __init__(self, runs: Path, manifest: Manifest, is_resumed: bool) -> None:
+        self._id, self._is_resumed = manifest.id, is_resumed
+        self._start_of = functools.cache(functools.partial(run_start, runs))
+        self._started = self._start_of(manifest.id) or datetime.now(UTC)
+        self._met: dict[Problem, set[Candidate]] = {}
+        self.outranked: set[Problem] = set()  # problems whose entry is newer than this run
+
+    def note_earlier(self, problem: Problem, final: Final) -> None:
+        """For a final from before the interruption, with its configs as files have them."""
+        self._met[problem] = {contender.candidate for contender in final.contenders}
+
+    def replaces(self, new: Entry, old: Entry) -> bool:
+        if still_holds(old, new):
+            return False
+        if old.run == self._id:  # it is of this very final, unless the logs have lost their end
+            return new.problem not in self._met
+        if self._is_resumed and self._is_newer(old, new):
+            self.outranked.add(new.problem)
+            return False
+        return True
+
+    def _is_newer(self, old: Entry, new: Entry) -> bool:
+        started = self._start_of(old.run)
+        if started and started > self._started:
+            return True
+        met = self._met.get(new.problem)
+        if met is None or Candidate(old.kernel, old.config) in met:
+            return False
+        # Our final never met it, so a merge or an editor may have put it there since.
+        return started is None or old.time_us < new.time_us
