@@ -249,6 +249,7 @@ def test_the_entries_that_are_parsed_grow_with_the_rows_and_none_is_left_out(mon
     monkeypatch.setattr(publisher, "_MOST_TIME", 1e-9)  # so that the clock decides nothing
     monkeypatch.setattr(publisher, "_LEAST_PART", 1 / 4)
     held = campaign(rows := lengths(120))
+    parsed.clear()  # of the shipped files
     with pytest.raises(KeyboardInterrupt), held.open():
         for row in rows:
             held.add_final(replace(final(), problem=row.problem.as_shape()))
