@@ -58,6 +58,9 @@ SAVED = {
     "wrapped name": CLEAN.replace("head_dim", '"Head\nDim"'),
     "comments with quotes": CLEAN.replace("weight\n", 'weight\n# a,"b\n') + '# c,"d\n',
     "comments in quotes": CLEAN + '"# one, two",,,\n"# 1","2","3","4"\n#note\n',
+    "comment of two lines": CLEAN + '"# one\ntwo",,,\n',
+    "full-width forms": CLEAN.replace("0.5", "\uff10\uff0e\uff15").replace("fp", "\uff46\uff50"),
+    "rows wider than a cell may be": CLEAN.replace(",", ";").replace("\n", ";" * 140_000 + "\n"),
     "bars": CLEAN.replace(",", "|"),
     "rows as wide as a spreadsheet": CLEAN.replace("\n", "," * 16_384 + "\n"),
     "two files joined": CLEAN.replace("0.5\n", "0.5\n\ufeff" + CLEAN.partition("\n")[0] + "\n"),
@@ -111,6 +114,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name):
         (f"{HEADER}\n#REF!,2,3,4\n", "line 2: batch '#REF!' is not a number"),
         (f'{HEADER},group\n1,2,3,4,"\n1,2,3,8,"\n', "line 2: a quote is never closed"),
         (f'group,{HEADER}\n"a,1,2,3,4\nb",1,2,3,8\n', "line 2: a quote is never closed"),
+        ('batch,heads,group,q_len,head_dim\n1,2,"a,3,4\n1,2,b",3,8\n', "line 2: a quote is never"),
         (f'{HEADER},group\n1,2,3,4,"a', "line 2: a quote is never closed"),
         (f"{HEADER}\n1,2,10\xb3,4\n", "line 2: q_len '10\xb3' is not a number"),
         (f"{HEADER},weight\n1,2,3,4,1e308\n", "line 2: weight '1e308' is over the limit"),
@@ -152,11 +156,15 @@ def test_a_group_that_looks_like_a_comment_is_a_row(read):
     assert read(f"group,{HEADER}\n#1,1,2,3,4\n") == [Row(Problem(1, 2, 3, 4), 1, "#1")]
 
 
+def test_a_first_group_may_take_two_lines(read):
+    assert read(f'group,{HEADER}\n"a\nb",1,2,3,4\n') == [Row(Problem(1, 2, 3, 4), 1, "a\nb")]
+
+
 @pytest.mark.parametrize("group", ["#", "# 1 model"])
 def test_quotes_tell_a_first_group_from_a_comment(read, group):
     text = f'group,{HEADER}\n"{group}",1,2,3,4\n"# a note, in one cell",,\nb,1,2,3,8\n'
     assert [row.group for row in read(text)] == [group, "b"]
-    with pytest.warns(RuntimeWarning, match="shapes.csv line 2 is left out as a comment"):
+    with pytest.warns(RuntimeWarning, match=r"shapes.csv: each of the lines \[2\] is left out"):
         assert [row.group for row in read(text.replace('"', "", 2))] == ["b"]
 
 
