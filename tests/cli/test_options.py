@@ -4,7 +4,7 @@ import click
 import pytest
 
 from tests.jobs.lookups import tune
-from tuner.cli.main import main
+from tuner.cli.main import SUBCOMMANDS, main
 from tuner.jobs.tune.request import Request
 
 
@@ -22,17 +22,12 @@ def test_workloads_add_up_and_the_command_repeats_them():
     assert both.key not in (Request(workload="lc0").key, Request(workload="llm").key)
 
 
-@pytest.mark.parametrize("words", ["--space a --space b", "bench --kernel cpu --kernel mma"])
-def test_a_second_subject_is_refused(words):
-    assert "takes one value" in tune(*words.split(), status=2).stderr
-
-
 def test_the_last_of_a_setting_counts_with_a_warning():
     printed = tune("--trials", 5, "--trials", 0, status=2).stderr
     assert "only 0 counts" in printed and "above 0, not 0" in printed
 
 
-@pytest.mark.parametrize("name", ["", "bench", "reproduce"])
+@pytest.mark.parametrize("name", ["", *SUBCOMMANDS])
 def test_no_option_is_left_to_drop_a_value(name):
     command = main.get_command(click.Context(main), name) or main
     options = [option for option in command.params if isinstance(option, click.Option)]

@@ -263,3 +263,16 @@ def test_the_runtime_passes_over_sizes_that_a_config_declines(tmp_path):
         sys.modules["tuner.runtime.catalog"]._kernels.clear()
     assert [choice.config.get("nbatch_fa") for choice in served] == [64, 16, None]
     assert f"--space {space} --kernel plain_cpu`" in served[0].reason
+
+
+def test_a_value_under_the_home_is_in_no_file_and_is_still_served(tmp_path, monkeypatch, results):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    space = altered(CPU_SPACE, tmp_path, "[start]", f"table = ['\"{tmp_path}/t.bin\"']\n[start]")
+    flags = {"space": space, "kernel": space.stem, "shape": SMALL.as_shape(), "device": "cpu"}
+    for resume in (False, True):
+        result = tuner.tune(quick=True, trials=1, resume=resume, **flags)
+    files = [path for path in results.rglob("*") if path.is_file()]
+    assert [path.name for path in files if str(tmp_path) in path.read_text()] == []
+    (entry,), family = read_lookup(result.lookup).entries, read_kernel(space)
+    config = family.complete(entry.choices[-1].config)
+    assert (config["table"], family.illegal(config)) == (f'"{tmp_path}/t.bin"', None)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from tuner.core import limits
 from tuner.core.errors import TunerError
 from tuner.core.paths import shipped
+from tuner.core.text import printable
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:"([^"]+)"|<([^>\n]+)>)', re.MULTILINE)
 
@@ -70,6 +72,7 @@ def source_files(path: Path) -> dict[Path, bytes]:
     while pending:
         if (current := pending.pop()) in files:
             continue
+        limits.SOURCE_BYTES.check(current.stat().st_size, printable(str(current)))
         files[current] = current.read_bytes()
         for quoted, bracketed in _INCLUDE.findall(files[current]):
             folders = [current.parent] * bool(quoted) + [path.parent, shipped("kernels")]

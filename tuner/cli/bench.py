@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tuner.cli.options import setting, subject, workload_option
+from tuner.cli.options import setting, workload_option
 from tuner.cli.output import json_option, print_json, print_table, warn
 from tuner.core.problem import CHOICES
 from tuner.core.text import printable
@@ -26,7 +26,7 @@ _TEXT = ("problem", "served", "source", "group", "worst row")
     type=click.Choice(CHOICES["dtype"]),
     help="Time each shape in this dtype. Repeat it to compare dtypes.",
 )
-@subject("--kernel", metavar="NAME", help="Time this family, or with `own` the best of ours.")
+@setting("--kernel", metavar="NAME", help="Time this family, or with `own` the best of ours.")
 @setting("--device", metavar="cuda:N|cpu", help="Default: the first GPU, or else the CPU.")
 @setting("--budget", "budget_s", type=float, metavar="SECONDS", help="Default: 2 a shape.")
 @json_option

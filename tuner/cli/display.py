@@ -53,7 +53,7 @@ class Display(Progress):
         self._sign = 1 if manifest.goal == "min" else -1
         kernels = ", ".join(space.kernel for space in manifest.spaces)
         where = f" on {manifest.device.name}" if manifest.device else ""
-        limit = f", for about {duration(budget_s)} at most" if 0 < budget_s < math.inf else ""
+        limit = f", {duration(budget_s)} of its budget left" if 0 < budget_s < math.inf else ""
         self.note(f"Tuning {kernels}{where} ({manifest.effort}{limit})")
 
     def problem_started(self, title: str, trials: int, earlier: tuple[Trial, ...]) -> None:

@@ -5,20 +5,21 @@ from pathlib import Path
 
 import click
 
+from tuner.cli.options import setting
 from tuner.cli.output import json_option, print_json, warn
 from tuner.core.text import printable
 
 
 @click.command("export")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
-@click.option(
+@setting(
     "--format",
     "kind",
     type=click.Choice(["header", "source"]),
     default="header",
     help="header (the default): the tables and select(). source: the kernels and launch() too.",
 )
-@click.option(
+@setting(
     "--out",
     type=click.Path(path_type=Path),
     metavar="FILE_OR_DIR",

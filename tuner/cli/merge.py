@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from tuner.cli.options import setting
 from tuner.cli.output import json_option, print_json
 from tuner.core.text import printable
 
@@ -12,7 +13,7 @@ from tuner.core.text import printable
 @click.argument(
     "paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="PATH..."
 )
-@click.option(
+@setting(
     "--out",
     required=True,
     type=click.Path(path_type=Path),

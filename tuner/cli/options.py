@@ -27,14 +27,3 @@ def setting(*names: str, default: object = None, **attributes: Any) -> Callable[
         return values[-1] if values else default
 
     return click.option(*names, multiple=True, callback=last, **attributes)
-
-
-def subject(*names: str, **attributes: Any) -> Callable[[F], F]:
-    """An option that names the one thing to work on. A second would be work that is left undone."""
-
-    def only(_: click.Context, option: click.Parameter, values: tuple[object, ...]) -> object:
-        if len(set(values)) > 1:
-            raise click.UsageError(f"{option.opts[0]} takes one value; run the command for each")
-        return values[0] if values else None
-
-    return click.option(*names, multiple=True, callback=only, **attributes)

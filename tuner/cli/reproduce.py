@@ -8,7 +8,7 @@ import click
 
 from tuner.cli.options import setting
 from tuner.cli.output import json_option, print_json, print_table
-from tuner.core.text import printable
+from tuner.core.text import expanded, printable
 
 if TYPE_CHECKING:
     from tuner.jobs.reproduce.claims import Figure
@@ -39,7 +39,7 @@ def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: b
     from tuner.jobs.reproduce.job import Listener, reproduce
 
     listener = Listener((lambda _: None) if as_json else _print_differences, _print_progress)
-    result = reproduce(path.expanduser(), device, [p.expanduser() for p in spaces], listener)
+    result = reproduce(expanded(path), device, [expanded(p) for p in spaces], listener)
     (print_json if as_json else _print_findings)(result)
     click.get_current_context().exit(0 if result.ok else 1)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from tuner.cli.options import setting, subject, workload_option
+from tuner.cli.options import setting, workload_option
 from tuner.cli.output import console, json_option, print_json
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,7 +20,7 @@ _OPTIONS = (
     click.option(
         "--kernel", "kernels", multiple=True, metavar="NAME", help="Only this family. Repeatable."
     ),
-    subject(
+    setting(
         "--space",
         type=click.Path(path_type=Path),
         metavar="TOML",

@@ -25,6 +25,12 @@ _WRONG_FILE = "check that it is the right file"
 
 # A lookup file of 100,000 entries has about 90 MB.
 FILE_BYTES = Limit(256 * _MIB, "bytes", _WRONG_FILE)
+# A trial takes about 500 bytes, and a row of a manifest about 450.
+LOG_BYTES = Limit(4096 * _MIB, "bytes", _WRONG_FILE)
+RECORD_BYTES = Limit(64 * _MIB, "bytes", _WRONG_FILE)  # of a manifest, and of one line of a log
+JSON_NESTING = Limit(100, "levels of nesting", _WRONG_FILE)
+# Ratios and squares of such times, tolerances and metrics stay finite.
+SMALLEST_FIGURE, LARGEST_FIGURE = 1e-30, 1e30
 
 WORKLOAD_BYTES = Limit(32 * _MIB, "bytes", _WRONG_FILE)
 LINES = Limit(2**20, "lines", "give each shape one row, with a weight")

@@ -11,10 +11,11 @@ from typing import Any
 from tuner.backends.compiler import source_hash
 from tuner.backends.plan import Launch, Plan
 from tuner.core import limits
-from tuner.core.config import Config
+from tuner.core.config import Config, Value
 from tuner.core.device import Device
 from tuner.core.errors import UsageError, quoted
 from tuner.core.expression import Expression
+from tuner.core.privacy import Aliases
 from tuner.core.problem import Problem, Variant
 from tuner.core.space import FACT_NAMES, Space, facts
 from tuner.core.target import blaming, contradiction, read_users_space, target_table
@@ -52,6 +53,7 @@ class UserKernel(Family):
             self.name, self.entry = _name(table, space), _entry(table)
             self.path = _source(table, space)
             self.parameters = _parameters(space)
+            self._aliases = Aliases(space.parameters)
             self._on_gpu = "grid" in table or self.path.suffix in (".cu", ".hip")
             self._serves = _serves(table)
             self._launch = _launch(table, self._on_gpu, (*space.parameters, *FACT_NAMES))
@@ -64,6 +66,10 @@ class UserKernel(Family):
             except OSError as error:
                 raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
         self.source_hash = hashlib.sha256(text.encode()).hexdigest()[:16]  # a launch is code too
+
+    def complete(self, values: Mapping[str, Value]) -> Config:
+        """A file has a private path only under its alias."""
+        return super().complete(self._aliases.restored(values))
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if self._on_gpu == (device.vendor == "cpu"):

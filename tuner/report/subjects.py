@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from tuner.core.errors import UsageError
+from tuner.core.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.core.problem import Problem
 from tuner.report.document import Cell, Code
 from tuner.search.statistics import is_gain
-from tuner.store.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.store.records import Contender, Final, Goal, Role, Trial
 from tuner.store.run import Run
 

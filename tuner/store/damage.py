@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tuner.store.limits import LARGEST_FIGURE, SMALLEST_FIGURE
+from tuner.core.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.store.lookup import check_device
 from tuner.store.records import TORCH, Contender, Final, Manifest, Trial
 

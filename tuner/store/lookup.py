@@ -16,11 +16,10 @@ import msgspec
 from tuner.core.config import Config
 from tuner.core.device import VENDORS, Device
 from tuner.core.errors import TunerError, UsageError, unknown
-from tuner.core.limits import FILE_BYTES
+from tuner.core.limits import FILE_BYTES, LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.core.problem import Problem
 from tuner.core.text import read_text
 from tuner.store.files import from_plain, replace_atomically, to_plain
-from tuner.store.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.store.parsing import parse_json, require_file
 
 FORMAT = 1

@@ -8,8 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from tuner.core import limits
 from tuner.core.errors import UsageError, quoted
-from tuner.store import limits
 
 _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NO_STRUCTURE = bytes(set(range(256)) - {*_STEPS, ord('"')})

@@ -16,11 +16,11 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from tuner.core import limits
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import Aliases
 from tuner.core.table import inert
 from tuner.core.text import read_bytes
-from tuner.store import limits
 from tuner.store.damage import check_record
 from tuner.store.files import from_plain, replace_atomically, to_plain, writing
 from tuner.store.parsing import parse_json, require_file

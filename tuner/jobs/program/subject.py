@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import hashlib
-import math
 import os
 import re
 import tempfile
@@ -15,7 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from tuner.core.config import Config
+from tuner.core.cores import usable_cores
 from tuner.core.errors import TunerError
+from tuner.core.limits import LARGEST_FIGURE
 from tuner.jobs.program.process import Ending, execute
 from tuner.jobs.program.recipe import Recipe, Step
 from tuner.search.subject import Rejected, Sampler, Subject
@@ -32,9 +33,7 @@ class ProgramSubject(Subject):
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.name, self.goal = recipe, recipe.name, recipe.goal
-        self.width = (
-            1 if recipe.builds_in_place else min(_MOST_BUILDS, len(os.sched_getaffinity(0)))
-        )
+        self.width = 1 if recipe.builds_in_place else min(_MOST_BUILDS, usable_cores())
         self.built = self._builds = dict[Hashable, Future[Ending]]()
         self.seconds: dict[Step, list[float]] = defaultdict(list)  # of each command that passed
         self._checked: set[Config] = set()
@@ -157,9 +156,10 @@ def _metric(recipe: Recipe, output: str) -> float:
     text = texts[-1].rstrip(".,")
     with contextlib.suppress(ValueError):
         value = float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
-        if math.isfinite(value):
+        if abs(value) < LARGEST_FIGURE:
             return value
-    raise Rejected("implausible", f"the metric matched {texts[-1][:80]!r}, not a finite number")
+    wanted = f"a finite number below {LARGEST_FIGURE}"
+    raise Rejected("implausible", f"the metric matched {texts[-1][:80]!r}, not {wanted}")
 
 
 def _shortened(output: str) -> str:

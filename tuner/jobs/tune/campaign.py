@@ -4,12 +4,12 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from tuner.core.cores import usable_cores
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import Aliases
 from tuner.core.problem import Problem
@@ -143,7 +143,7 @@ class Campaign:
 
     def budget_s(self) -> float:
         """For the problems that are waiting. With `--trials` alone there is no limit."""
-        request, cores = self._request, len(os.sched_getaffinity(0))
+        request, cores = self._request, usable_cores()
         if request.budget_s is None and request.trials:
             return math.inf
         whole = request.budget_s or default_budget_s(request.effort, len(self._shares), cores)

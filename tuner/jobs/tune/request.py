@@ -1,5 +1,6 @@
 """What a user asks `tune` for, checked before anything starts."""
 
+import functools
 import hashlib
 import math
 import shlex
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from tuner.core.errors import UsageError
 from tuner.core.paths import results_folder
-from tuner.core.workload import Row, merged, parse_shape, read_workload
+from tuner.core.text import expanded
+from tuner.core.workload import BUILT_IN, Row, merged, parse_shape, read_workload
 from tuner.families import built_in
 from tuner.search.effort import FULL, QUICK, Effort
 
@@ -52,7 +54,7 @@ class Request:
 
     @property
     def folder(self) -> Path:
-        return (self.out.expanduser() if self.out else results_folder()).absolute()
+        return (expanded(self.out) if self.out else results_folder()).absolute()
 
     @property
     def workloads(self) -> tuple[str, ...]:
@@ -77,13 +79,20 @@ class Request:
     @property
     def key(self) -> str:
         """Equal for two requests to tune the same things, however hard."""
-        space = [str(self.space.expanduser().resolve())] if self.space else []
+        space = [str(expanded(self.space).resolve())] if self.space else []
         return hashlib.sha256(repr([*self._subject, *space]).encode()).hexdigest()[:16]
 
     def rows(self, on_cpu: bool = False) -> list[Row]:
         names = ("default",) if self.is_default_workload else self.workloads
-        listed = [row for name in names for row in read_workload(name, on_cpu)]
+        listed = [
+            row for name in names for row in self._files.get(name) or read_workload(name, on_cpu)
+        ]
         return merged([*listed, *map(parse_shape, self.shapes)])
+
+    @functools.cached_property
+    def _files(self) -> dict[str, list[Row]]:
+        """Read once, since a pipe cannot be read again."""
+        return {name: read_workload(name) for name in self.workloads if name not in BUILT_IN}
 
     @property
     def _subject(self) -> list[tuple[str, object]]:

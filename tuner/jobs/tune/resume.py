@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from tuner.core import limits
 from tuner.core.device import Device
 from tuner.core.errors import UsageError, quoted
 from tuner.core.privacy import Aliases
 from tuner.core.text import read_bytes
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
-from tuner.store import limits
 from tuner.store.parsing import require_file
 from tuner.store.publishing import with_restored_values, without_private_text
 from tuner.store.records import Candidate, Manifest
