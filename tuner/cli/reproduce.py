@@ -1,13 +1,14 @@
 """`tune reproduce`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from tuner.cli.options import setting
 from tuner.cli.output import json_option, print_json, print_table
-from tuner.core.text import printable
+from tuner.core.text import expanded, printable
 
 if TYPE_CHECKING:
     from tuner.jobs.reproduce.claims import Figure
@@ -27,7 +28,7 @@ _COLUMNS = ("problem", "kernel", "against", "claimed", "measured", "verdict")
     metavar="TOML",
     help="The space of your own kernel or program, which allows it to be run. Repeatable.",
 )
-@click.option("--device", metavar="cuda:N|cpu", help="Default: the kind that was tuned.")
+@setting("--device", metavar="cuda:N|cpu", help="Default: the kind that was tuned.")
 @json_option
 def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: bool) -> None:
     """Check and time the claims of a run or a lookup file again.
@@ -38,7 +39,7 @@ def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: b
     from tuner.jobs.reproduce.job import Listener, reproduce
 
     listener = Listener((lambda _: None) if as_json else _print_differences, _print_progress)
-    result = reproduce(path.expanduser(), device, [p.expanduser() for p in spaces], listener)
+    result = reproduce(expanded(path), device, [expanded(p) for p in spaces], listener)
     (print_json if as_json else _print_findings)(result)
     click.get_current_context().exit(0 if result.ok else 1)
 
@@ -66,8 +67,10 @@ def _print_findings(result: "Reproduction") -> None:
         for f in result.claims
     ]
     print_table(_COLUMNS, rows, _COLUMNS)
-    for reason in dict.fromkeys(f.reason for f in result.claims if f.reason):
-        titles = [f.problem for f in result.claims if f.reason == reason]
+    by_reason = defaultdict(list)
+    for finding in (finding for finding in result.claims if finding.reason):
+        by_reason[finding.reason].append(finding.problem)
+    for reason, titles in by_reason.items():
         about = titles[0] if len(titles) == 1 else f"{len(titles)} claims"
         click.echo(printable(f"{about}: {reason}"))
     counts = Counter(finding.verdict for finding in result.claims)

@@ -6,8 +6,9 @@ import fcntl
 import io
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,18 +16,23 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from tuner.core import limits
 from tuner.core.errors import TunerError, UsageError
+from tuner.core.privacy import Aliases
 from tuner.core.table import inert
+from tuner.core.text import read_bytes
+from tuner.store.damage import check_record
 from tuner.store.files import from_plain, replace_atomically, to_plain, writing
-from tuner.store.privacy import anonymous
+from tuner.store.parsing import parse_json, require_file
+from tuner.store.publishing import with_hidden_values, without_private_text
 from tuner.store.records import Final, Manifest, Trial
 
 FORMAT = 1
 MANIFEST, TRIALS, FINALS, TABLE = "manifest.json", "trials.jsonl", "finals.jsonl", "trials.csv"
 
-T = TypeVar("T")
-_FREE_TEXT = ("reason", "output", "notes", "skipped", "remark")
-_EXACT_TEXT = ("command", "text")  # to be run or parsed again
+RUN_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)  # any other could lead out of `runs`
+
+T = TypeVar("T", Trial, Final)
 _COLUMNS = ("status", "time_us", "metric", "error", "tolerance", "compared", "reason")
 
 
@@ -41,6 +47,16 @@ def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
 
 
+def run_start(runs: Path, run_id: str) -> datetime | None:
+    """As its manifest states it, or else its id, to the second. None if neither does."""
+    if RUN_NAME.fullmatch(run_id):
+        with contextlib.suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(read_manifest(runs / run_id).started).astimezone(UTC)
+    with contextlib.suppress(ValueError):
+        return datetime.strptime(run_id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+    return None
+
+
 def read_run(folder: Path) -> Run:
     """Raises UsageError, naming the file, if it is missing, damaged or of a newer format."""
     manifest = read_manifest(folder)
@@ -51,35 +67,43 @@ def read_run(folder: Path) -> Run:
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
-    if not path.is_file():
+    if not os.path.lexists(path):
         raise UsageError(f"{folder} is not a run folder: it has no {MANIFEST}")
+    require_file(path)
+    content = read_bytes(path, limits.RECORD_BYTES)
     with _reading(str(path)):
-        plain = json.loads(path.read_bytes())
+        plain = parse_json(content.decode("utf-8-sig"))
         version = plain.get("format") if isinstance(plain, dict) else None
         if type(version) is int and version > FORMAT:
             raise UsageError(f"it has format {version}; upgrade attention-tuner to read it")
-        return from_plain(plain, Manifest)
+        check_record(manifest := from_plain(plain, Manifest))
+        return manifest
 
 
 class RunWriter:
-    """Appends to a run folder, new or interrupted. Only one process at a time may."""
+    """Appends to a run folder, new or interrupted. Only one process at a time may.
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder = folder
+    All that it writes is made anonymous. `aliases` has those of users' own spaces, by kernel.
+    """
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, aliases: Mapping[str, Aliases] | None = None
+    ) -> None:
+        self.folder, self._aliases = folder, aliases or {}
+        text = json.dumps({"format": FORMAT} | _published(manifest), indent=1)
+        limits.RECORD_BYTES.check(len(text) + 1, "the manifest of this workload")
         with writing(folder), contextlib.ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
             self._files = {
-                name: stack.enter_context((folder / name).open("a+b", buffering=0))
+                name: stack.enter_context(open(folder / name, "a+b", 0, opener=_no_link))
                 for name in (TRIALS, FINALS)
             }
             try:
                 fcntl.flock(self._files[TRIALS], fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise TunerError(f"{folder} is being written by another tuner") from None
-            for file in self._files.values():
-                file.seek(0)
-                file.truncate(file.read().rfind(b"\n") + 1)  # a kill may have torn the last line
-            text = json.dumps({"format": FORMAT} | _published(to_plain(manifest)), indent=1)
+            for name, file in self._files.items():  # a kill may have torn the last line
+                file.truncate(sum(map(len, _lines(folder / name))))
             replace_atomically(folder / MANIFEST, f"{text}\n".encode())
             self._stack = stack.pop_all()
 
@@ -96,7 +120,7 @@ class RunWriter:
     def write_table(self) -> None:
         with writing(self.folder / TABLE):
             table = trials_csv(_read_lines(self.folder / TRIALS, Trial))
-            replace_atomically(self.folder / TABLE, table.encode())
+            replace_atomically(self.folder / TABLE, table.encode(errors="backslashreplace"))
 
     def __enter__(self) -> Self:
         return self
@@ -104,8 +128,9 @@ class RunWriter:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _append(self, name: str, record: Trial | Final) -> None:
-        line = json.dumps(_published(to_plain(record)), allow_nan=False).encode() + b"\n"
+    def _append(self, name: str, record: T) -> None:
+        plain = _published(with_hidden_values(record, self._aliases))
+        line = json.dumps(plain, allow_nan=False).encode() + b"\n"
         with writing(self.folder / name):
             while line:  # a disk that is nearly full takes a part, and refuses the rest
                 line = line[self._files[name].write(line) :]
@@ -126,31 +151,46 @@ def trials_csv(trials: tuple[Trial, ...]) -> str:
     return text.getvalue()
 
 
-def _published(plain: Any, key: str = "") -> Any:
-    """Without the fields that are None, and without private names in its free text."""
-    if isinstance(plain, dict) and key != "config":
-        return {name: _published(v, name) for name, v in plain.items() if v is not None}
-    if isinstance(plain, list | tuple):
-        return [_published(item, key) for item in plain]
-    if isinstance(plain, str) and key in (*_FREE_TEXT, *_EXACT_TEXT):
-        return anonymous(plain, paths_only=key in _EXACT_TEXT)
-    return plain
+def _published(record: Manifest | Trial | Final) -> dict[str, Any]:
+    return _present(to_plain(without_private_text(record)))
+
+
+def _present(plain: Any) -> Any:
+    """Without the fields that are None."""
+    if isinstance(plain, dict):
+        return {name: _present(value) for name, value in plain.items() if value is not None}
+    return list(map(_present, plain)) if isinstance(plain, list | tuple) else plain
+
+
+def _no_link(path: str, flags: int) -> int:
+    """A link in a stranger's run could lead to any file of this user's."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
 
 
 def _read_lines(path: Path, kind: type[T]) -> tuple[T, ...]:
-    with _reading(str(path)):
-        # What follows the last line feed is empty, or a line that a kill has torn.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     records = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(_lines(path), 1):
         with _reading(f"{path} line {number}"):
-            records.append(from_plain(json.loads(line), kind))
+            check_record(record := from_plain(parse_json(line.decode("utf-8-sig")), kind))
+            records.append(record)
     return tuple(records)
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """Without what follows the last line feed, which is nothing or a line that a kill has torn."""
+    if not os.path.lexists(path):
+        return
+    require_file(path)
+    with _reading(str(path)), path.open("rb") as file:
+        limits.LOG_BYTES.check(os.fstat(file.fileno()).st_size, "it")
+        while (line := file.readline(limits.RECORD_BYTES.most + 1)).endswith(b"\n"):
+            yield line
+        limits.RECORD_BYTES.check(len(line), "a line")
 
 
 @contextlib.contextmanager
 def _reading(place: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
+    except (OSError, ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"cannot read {place}: {error}") from None

@@ -1,5 +1,6 @@
 """What a user asks `tune` for, checked before anything starts."""
 
+import functools
 import hashlib
 import math
 import shlex
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from tuner.core.errors import UsageError
 from tuner.core.paths import results_folder
-from tuner.core.workload import Row, merged, parse_shape, read_workload
+from tuner.core.text import expanded
+from tuner.core.workload import BUILT_IN, Row, merged, parse_shape, read_workload
 from tuner.families import built_in
 from tuner.search.effort import FULL, QUICK, Effort
 
@@ -17,7 +19,7 @@ from tuner.search.effort import FULL, QUICK, Effort
 class Request:
     quick: bool = False
     full: bool = False  # also what neither asks for
-    workload: str | None = None
+    workload: str | tuple[str, ...] = ()  # one name or file, or several
     shapes: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
     space: Path | None = None
@@ -52,11 +54,17 @@ class Request:
 
     @property
     def folder(self) -> Path:
-        return (self.out.expanduser() if self.out else results_folder()).absolute()
+        return (expanded(self.out) if self.out else results_folder()).absolute()
+
+    @property
+    def workloads(self) -> tuple[str, ...]:
+        """Each once, since a repeat would double its weights."""
+        given = [self.workload] if isinstance(self.workload, str) else self.workload
+        return tuple(dict.fromkeys(given))
 
     @property
     def is_default_workload(self) -> bool:
-        return not self.shapes and self.workload in (None, "default")
+        return not self.shapes and self.workloads in ((), ("default",))
 
     @property
     def command(self) -> str:
@@ -71,18 +79,26 @@ class Request:
     @property
     def key(self) -> str:
         """Equal for two requests to tune the same things, however hard."""
-        space = [str(self.space.expanduser().resolve())] if self.space else []
+        space = [str(expanded(self.space).resolve())] if self.space else []
         return hashlib.sha256(repr([*self._subject, *space]).encode()).hexdigest()[:16]
 
     def rows(self, on_cpu: bool = False) -> list[Row]:
-        name = "default" if self.workload is None and not self.shapes else self.workload
-        listed = [] if name is None else read_workload(name, on_cpu)
+        names = ("default",) if self.is_default_workload else self.workloads
+        listed = [
+            row for name in names for row in self._files.get(name) or read_workload(name, on_cpu)
+        ]
         return merged([*listed, *map(parse_shape, self.shapes)])
+
+    @functools.cached_property
+    def _files(self) -> dict[str, list[Row]]:
+        """Read once, since a pipe cannot be read again."""
+        return {name: read_workload(name) for name in self.workloads if name not in BUILT_IN}
 
     @property
     def _subject(self) -> list[tuple[str, object]]:
+        names = () if self.is_default_workload else self.workloads
         return [
-            ("--workload", None if self.is_default_workload else self.workload),
+            *(("--workload", name) for name in names or [None]),  # stored keys include the None
             *(("--shape", shape) for shape in self.shapes),
             *(("--kernel", kernel) for kernel in self.kernels),
         ]
