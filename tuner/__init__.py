@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
+from tuner.core import forks as _forks
 from tuner.runtime import hooks as _hooks
 
 if sys.platform != "linux":
@@ -37,7 +38,8 @@ __all__ = ["attention", "explain", "merge_states", "patch", "preload", "record",
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    with _forks.delayed():
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]
 
 

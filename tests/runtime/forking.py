@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -10,14 +11,13 @@ import torch
 
 import tuner
 
-attention = tuner.attention
 torch.set_num_threads(1)
 QUERY = torch.randn(2, 4, 70, 8)
 EXPECTED = torch.softmax(QUERY @ QUERY.mT / 8**0.5, -1) @ QUERY
 
 
 def is_served():
-    output = attention(QUERY, QUERY, QUERY, kernel="cpu")
+    output = tuner.attention(QUERY, QUERY, QUERY, kernel="cpu")
     is_ours = tuner.explain(QUERY, QUERY, QUERY, kernel="cpu").kernel == "cpu"
     return is_ours and torch.allclose(output, EXPECTED, atol=1e-5)
 
@@ -35,6 +35,9 @@ def main():
     answers, forks = [], []
     thread = threading.Thread(target=lambda: answers.append(is_served()))
     thread.start()
+    while "tuner.runtime.dispatch" not in sys.modules:
+        time.sleep(0.002)
+    forks.append(fork(gate))  # in the middle of the import
     for sign in ("attention-tuner-*", "cache/binaries/[!.]*"):  # of the compile, and of the check
         while thread.is_alive() and not any(Path().glob(sign)):
             time.sleep(0.002)

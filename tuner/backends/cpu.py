@@ -19,6 +19,7 @@ from tuner.backends.backend import Launcher, Timer
 from tuner.backends.launcher import cpu_launcher
 from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
+from tuner.core.memory_file import memory_file
 
 _AVX2 = {"avx2", "fma", "f16c", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -43,7 +44,7 @@ class CpuBackend:
         # A file in memory needs no writable folder. The loader knows a library by its path, and
         # descriptors' numbers come round again, so each load spells the path in a way of its own.
         detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
-        with os.fdopen(os.memfd_create("attention-kernel"), "wb") as file:
+        with os.fdopen(memory_file("attention-kernel"), "wb") as file:
             file.write(code)
             file.flush()
             return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")

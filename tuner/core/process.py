@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tuner.core import forks
 from tuner.core.interpreter import python_command
+from tuner.core.memory_file import memory_file
 
 _KEEPER = Path(__file__).with_name("keeper.py").absolute()
 _KILL_S = 30.0  # a process that is stuck in a driver may never die
@@ -42,7 +43,7 @@ class Process:
         self._owner = os.getpid()
         self._ending: int | str | None = None
         with forks.delayed(), contextlib.ExitStack() as stack:
-            self._output = _above_standard_streams(os.memfd_create("attention-tuner-output"))
+            self._output = _above_standard_streams(memory_file("attention-tuner-output"))
             stack.callback(os.close, self._output)
             self._socket, theirs = socket_pair()
             stack.enter_context(self._socket)

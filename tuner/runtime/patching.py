@@ -7,7 +7,6 @@ path of `nn.MultiheadAttention` has an operator of its own, which gets a kernel 
 
 import contextlib
 import functools
-import os
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.core import forks
 from tuner.core.errors import UsageError
 from tuner.runtime import back_ends, catalog, fallback, modes, tally
 from tuner.runtime.call import Call
@@ -37,16 +37,13 @@ class _Thread(threading.local):
     in_multihead = False  # PyTorch's GPU kernel for it may call the attention operator in turn
 
 
-_lock = threading.Lock()
+_lock = forks.lock()
 _users: Counter[str] = Counter()
 _installed = contextlib.ExitStack()
 _thread = _Thread()
 # Another thread may have looked a kernel up and be waiting for the GIL when the block ends. PyTorch
 # would free that kernel under it, so the latest ones are kept.
 _recent_kernels: deque[object] = deque(maxlen=4096)
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 
 
 @contextlib.contextmanager

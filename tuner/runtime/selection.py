@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tuner.backends import open_backend
+from tuner.core import forks
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.errors import unknown
@@ -70,6 +71,7 @@ class _NotLoaded(Exception):
     """The kernel that should serve would have to be loaded in the middle of a capture."""
 
 
+@forks.delayed()
 def select(call: Call, inputs: Inputs | None) -> Selection:
     """`inputs` is None if the call has an obstacle."""
     wanted = call.options.kernel
@@ -101,9 +103,9 @@ class _Selector:
         self._passed_over: list[str] = []
 
     def measured(self) -> Selection | None:
-        for match in catalog.tiers(self._device).matches(self._problem):
+        for match in catalog.tiers(self._device).matches(self._problem, self._is_wanted):
             account = functools.partial(_provenance, match)
-            for choice in filter(self._is_wanted, match.entry.choices):
+            for choice in (c for c in match.entry.choices if self._is_wanted(c.kernel)):
                 if choice.kernel != "torch":
                     if kernel := self._tuned_kernel(match, choice):
                         return Selection(account, kernel)
@@ -133,8 +135,8 @@ class _Selector:
             objections.append(f"{family.name}: {kernel}")
         return Selection(lambda: _unserved(objections))
 
-    def _is_wanted(self, choice: Choice) -> bool:
-        return self._wanted in (None, choice.kernel, None if choice.kernel == "torch" else "own")
+    def _is_wanted(self, kernel: str) -> bool:
+        return self._wanted in (None, kernel, None if kernel == "torch" else "own")
 
     def _untuned(self, subject: str) -> Account:
         """PyTorch serves. Tuning is advised only if some family could take part in it."""

@@ -1,19 +1,15 @@
 """Counts the calls of each problem, for every `record` in progress."""
 
 import contextlib
-import os
-import threading
 from collections import Counter
 from collections.abc import Iterator
 
+from tuner.core import forks
 from tuner.core.problem import Problem
 from tuner.runtime import catalog
 
 active: dict[int, Counter[Problem]] = {}
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = forks.lock()
 
 
 def count(problem: Problem) -> None:
