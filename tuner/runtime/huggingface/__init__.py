@@ -1,0 +1,18 @@
+"""`attn_implementation="tuner"` in Transformers. Importing this package registers it.
+
+Every model is written to work under "eager", so to a model's code this looks like "eager": `masks`
+hands it the same masks, `layers` computes what its eager function would, and `models` sees to the
+code that knows implementations by name.
+"""
+
+from transformers import masking_utils, modeling_utils
+
+from tuner.runtime.huggingface.layers import forward
+from tuner.runtime.huggingface.masks import make_mask
+from tuner.runtime.huggingface.models import NAME, Refusal, watch_choices
+
+__all__ = ["NAME", "Refusal", "forward", "make_mask"]
+
+watch_choices(modeling_utils.PreTrainedModel)
+modeling_utils.AttentionInterface.register(NAME, forward)
+masking_utils.AttentionMaskInterface.register(NAME, make_mask)

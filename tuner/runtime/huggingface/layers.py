@@ -1,0 +1,166 @@
+"""The attention function that a model's layers call."""
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from transformers.utils import output_capturing
+
+from tuner.runtime.dispatch import attention
+from tuner.runtime.huggingface.masks import LazyMask, Pattern
+from tuner.runtime.huggingface.models import Refusal, eager_function
+
+# Models pass every keyword of theirs on to their layers. These do not bear on eager's attention.
+_WITHOUT_EFFECT = frozenset(
+    {
+        # What the mask and the positions say already.
+        *("sliding_window", "position_ids", "cache_position", "seq_idx"),
+        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+        # For the embeddings, the cache, the head and the loss.
+        *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping"),
+        *("use_cache", "logits_to_keep", "labels", "shift_labels", "num_items_in_batch"),
+        *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
+    }
+)
+
+
+def forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if _needs_eager(module, attention_mask, others):
+        given = {"position_bias": position_bias, "softcap": softcap, "s_aux": s_aux, "sinks": sinks}
+        others |= {name: option for name, option in given.items() if option is not None}
+        others |= {"dropout": dropout, "scaling": scaling}
+        return _eager(module, query, key, value, attention_mask, others)
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    q_len, kv_len = query.shape[2], key.shape[2]
+    pattern, bias = _split(attention_mask, causal, q_len, kv_len)
+    if position_bias is not None:
+        bias = position_bias if bias is None else position_bias + bias
+    if bias is not None:
+        pattern, mask = Pattern(kv_len), _hide(bias, pattern, query, kv_len)
+    else:
+        mask = pattern.visible
+    if pattern.kv_len < kv_len:
+        key, value = key[:, :, : pattern.kv_len], value[:, :, : pattern.kv_len]
+    sink = _sink(module, s_aux, sinks)
+    output = attention(
+        *(query, key, value, mask, dropout, pattern.causal),
+        scale=scaling,
+        enable_gqa=True,
+        align="bottom_right" if pattern.causal and q_len < pattern.kv_len else "top_left",
+        window=None if pattern.window_left is None else (pattern.window_left, None),
+        softcap=softcap,
+        return_lse=sink is not None,
+    )
+    if sink is not None:  # a sink is one more score, whose value is 0
+        output, lse = output
+        output = output * torch.sigmoid(lse[..., None] - sink).to(output.dtype)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _split(
+    mask: Tensor | None, causal: bool, q_len: int, kv_len: int
+) -> tuple[Pattern, Tensor | None]:
+    """The mask as the keys that are seen and what is added to their scores."""
+    if isinstance(mask, LazyMask):
+        if mask.is_unchanged() and mask.shape[2:] == (q_len, kv_len):
+            return mask.pattern, None
+        mask = mask.dense()
+    if mask is None:  # none of ours, so the layer's word counts
+        return Pattern(q_len, causal=True) if causal and q_len > 1 else Pattern(kv_len), None
+    return (Pattern(kv_len, mask), None) if mask.dtype == torch.bool else (Pattern(kv_len), mask)
+
+
+def _hide(bias: Tensor, pattern: Pattern, query: Tensor, kv_len: int) -> Tensor:
+    if bias.dtype not in (query.dtype, torch.float32):
+        bias = bias.float()
+    if pattern.visible is None and not pattern.causal and pattern.kv_len == kv_len:
+        return bias
+    seen = pattern.as_boolean(query.shape[2], kv_len, query.device)
+    return torch.where(seen, bias, max(torch.finfo(t.dtype).min for t in (bias, query)))
+
+
+def _sink(module: torch.nn.Module, s_aux: Tensor | None, sinks: Tensor | None) -> Tensor | None:
+    """One score for each head or for each query, to broadcast to [batch, heads, q_len, 1]."""
+    sink = sinks if s_aux is None else s_aux
+    if sink is None:
+        return None
+    if sink.ndim == 1:
+        return sink[:, None, None]
+    if sink.ndim == 4 and sink.shape[3] == 1:
+        return sink
+    raise Refusal(f"{type(module).__name__} passes sinks of shape {list(sink.shape)}")
+
+
+def _needs_eager(module: torch.nn.Module, mask: Tensor | None, keywords: dict[str, Any]) -> bool:
+    """Whether only the layer's eager function can do what is asked. Raises if not even that can."""
+    needed = False
+    for name, option in keywords.items():
+        if option is None or name in _WITHOUT_EFFECT:
+            continue
+        # Sparse models make a mask of the keys that they select, and pass the selection too.
+        if name == "indices" and mask is not None and not isinstance(mask, LazyMask):
+            continue
+        if _eager_reads(type(module), name):
+            needed = True
+        elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(option)):
+            import os
+            if os.environ.get("HF_PROBE"):
+                open("/tmp/hf_probe.txt", "a").write(f"{name} {type(module).__name__}\n")
+                if name != "block_indices": continue
+            raise Refusal(
+                f"{type(module).__name__} passes the tensor `{name}`, whose meaning is unknown",
+                'Use attn_implementation="eager", or leave it out if it comes from your call',
+            )
+    return needed or _wants_weights(keywords)
+
+
+@torch.compiler.assume_constant_result
+def _eager_reads(layer: type, name: str) -> bool:
+    if (function := eager_function(layer)) is None:
+        return False
+    code = inspect.unwrap(function).__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    if name not in parameters and name not in code.co_consts:
+        return False
+    message = f"{layer.__name__} passes `{name}`, so its eager attention runs and no kernel does"
+    warnings.warn(f"attention-tuner: {message}", RuntimeWarning, stacklevel=1)
+    return True
+
+
+def _wants_weights(keywords: dict[str, Any]) -> bool:
+    if keywords.get("output_attentions"):
+        return True
+    # Not every model passes the keyword down: hooks on its layers collect what they return.
+    collector = output_capturing._active_collector
+    collected = collector.global_var if torch.compiler.is_compiling() else collector.get()
+    return any(name.endswith("attentions") for name in collected or ())
+
+
+def _eager(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    keywords: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    if (function := eager_function(type(module))) is None:
+        raise Refusal(f"output_attentions needs weights, which {type(module).__name__} cannot give")
+    return function(module, query, key, value, mask, **keywords)

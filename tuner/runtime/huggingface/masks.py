@@ -1,0 +1,208 @@
+"""Masks that are eager's to a model's own code, and a band over padded keys to the kernels."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """The keys that each query sees. A band's last query meets the last key in use."""
+
+    kv_len: int  # the keys in use; a static cache has more
+    visible: Tensor | None = None  # boolean, [batch, 1, 1 or q_len, kv_len]
+    causal: bool = False
+    window_left: int | None = None
+
+    def as_boolean(self, q_len: int, kv_len: int, device: torch.device) -> Tensor:
+        """[1 or batch, 1, q_len, kv_len]"""
+        seen = torch.ones(1, 1, q_len, self.kv_len, dtype=torch.bool, device=device)
+        if self.causal:
+            seen = seen.tril(self.kv_len - q_len)
+        if self.window_left is not None:
+            seen = seen.triu(self.kv_len - q_len - self.window_left)
+        if self.visible is not None:
+            seen = seen & self.visible
+        return torch.nn.functional.pad(seen, (0, kv_len - self.kv_len))
+
+
+class LazyMask(Tensor):
+    """Eager's additive mask, [batch, 1, q_len, kv_len], built when code first uses its values.
+
+    Most models only pass it on to the attention function, which takes the pattern. Its own storage
+    is one NaN, so that whatever gets past `__torch_function__` cannot go unnoticed.
+    """
+
+    pattern: Pattern
+    rows_of: "LazyMask | None"  # the mask whose last rows this is a view of
+    built: Tensor | None
+
+    @staticmethod
+    def of(pattern: Pattern, like: Tensor, rows_of: "LazyMask | None" = None) -> "LazyMask":
+        mask = like.as_subclass(LazyMask)
+        mask.pattern, mask.rows_of, mask.built = pattern, rows_of, None
+        return mask
+
+    def dense(self) -> Tensor:
+        if self.built is not None:
+            return self.built
+        batch, _, q_len, kv_len = self.shape
+        if self.rows_of is not None:
+            self.built = self.rows_of.dense()[:, :, -q_len:]
+            return self.built
+        seen = self.pattern.as_boolean(q_len, kv_len, self.device).expand(batch, -1, -1, -1)
+        if is_compiling():
+            self.built = _additive(seen, self.dtype)
+        else:
+            with torch.inference_mode(False):  # or it would not count its changes
+                self.built = _additive(seen, self.dtype)
+        return self.built
+
+    def is_unchanged(self) -> bool:
+        if self.rows_of is not None:
+            return self.rows_of.is_unchanged()
+        return self.built is None or (not is_compiling() and self.built._version == 0)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _ABOUT_THE_SHAPE:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        mask = args[0] if args else None
+        if isinstance(mask, LazyMask) and not is_compiling() and mask.is_unchanged():
+            if func is Tensor.contiguous:
+                return mask
+            if func is Tensor.to:  # a model spread over devices moves every layer's arguments
+                return mask._moved(*args[1:], **kwargs)
+        if func is Tensor.__getitem__ and isinstance(mask, LazyMask):
+            if rows := _count_of_last_rows(args[1], mask.shape[2]):
+                return mask._last_rows(rows)
+        args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _moved(self, *args: Any, **kwargs: Any) -> Tensor:
+        here = torch.empty(0, dtype=self.dtype, device=self.device)
+        there = here.to(*args, **kwargs)
+        if there is here:
+            return self
+        if there.dtype != here.dtype:
+            return self.dense().to(*args, **kwargs)
+        visible = self.pattern.visible
+        pattern = replace(self.pattern, visible=None if visible is None else visible.to(there.device))
+        return LazyMask.of(pattern, _placeholder(self.shape, self.dtype, there.device))
+
+    def _last_rows(self, count: int) -> Tensor:
+        """For a model that drops the queries whose logits nobody wants."""
+        (batch, _, _, kv_len), whole = self.shape, self.pattern
+        visible = None if whole.visible is None else whole.visible[:, :, -count:]
+        causal = whole.causal and (count > 1 or whole.window_left is not None)
+        pattern = Pattern(whole.kv_len, visible, causal, whole.window_left)
+        like = _placeholder((batch, 1, count, kv_len), self.dtype, self.device)
+        return LazyMask.of(pattern, like, rows_of=self)
+
+
+_ABOUT_THE_SHAPE = (
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(getattr(Tensor, name).__get__ for name in ("is_cuda", "requires_grad")),
+    *(Tensor.size, Tensor.dim, Tensor.is_floating_point, torch.is_floating_point),
+)
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **arguments: Any,
+) -> Tensor | None:
+    """Called once for each forward pass, not for each layer."""
+    arguments |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+    if is_exporting() or torch.jit.is_tracing() or not dtype.is_floating_point:
+        return masking_utils.eager_mask(**arguments, dtype=dtype, device=device)
+    pattern = _pattern(**arguments, device=device)
+    return LazyMask.of(pattern, _placeholder((batch_size, 1, q_length, kv_length), dtype, device))
+
+
+def _pattern(**arguments: Any) -> Pattern:
+    q_len, kv_len, window = arguments["q_length"], arguments["kv_length"], arguments.get("local_size")
+    function = arguments.get("mask_function", masking_utils.causal_mask_function)
+    bidirectional = function is masking_utils.bidirectional_mask_function
+    if bidirectional or arguments.get("allow_is_bidirectional_skip"):
+        arguments["allow_is_causal_skip"] = False
+    # With one query the dense mask is a padding mask already.
+    banded = q_len > 1 and _may_wait(arguments["device"]) and (bidirectional or _is_band(function, window))
+    padding_only = {"mask_function": _every_key} if banded else {}
+    visible = masking_utils.sdpa_mask(**arguments | padding_only)
+    if visible is None:  # nothing is padded, and a prompt starts at the first key
+        if arguments.get("allow_is_causal_skip", True) and q_len > 1:
+            return Pattern(q_len, causal=True)
+        return Pattern(kv_len)
+    if not banded:
+        return Pattern(kv_len, visible)
+    padding = None if arguments.get("attention_mask") is None else visible[:, :, :1]
+    if bidirectional:
+        return Pattern(kv_len, padding)
+    in_use = int(arguments.get("q_offset", 0)) - arguments.get("kv_offset", 0) + q_len
+    if not q_len <= in_use <= kv_len:
+        return Pattern(kv_len, masking_utils.sdpa_mask(**arguments))
+    window_left = None if window is None or window >= in_use else window - 1
+    return Pattern(in_use, None if padding is None else padding[..., :in_use], True, window_left)
+
+
+def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return key >= 0
+
+
+def _may_wait(device: torch.device | str) -> bool:
+    """A static cache keeps its length on the device, and no graph can read it from there."""
+    if is_compiling():
+        return False
+    return not (torch.device(device).type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def _is_band(function: Callable[..., Any], window: int | None) -> bool:
+    if window is None:
+        return function is masking_utils.causal_mask_function
+    return _same(function, masking_utils.sliding_window_causal_mask_function(window))
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Equality, which for two closures means the same code over the same values."""
+    if inspect.isfunction(first) and inspect.isfunction(second):
+        cells = [tuple(c.cell_contents for c in f.__closure__ or ()) for f in (first, second)]
+        return first.__code__ is second.__code__ and _same(*cells)
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return type(first) is type(second) and first == second
+
+
+def _placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+
+
+def _additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(seen, seen.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+def _count_of_last_rows(index: Any, q_len: int) -> int:
+    """n for the index of `mask[:, :, -n:, :]`, and 0 for any other."""
+    if not isinstance(index, tuple) or len(index) != 4:
+        return 0
+    if not all(isinstance(part, slice) and part.stop is part.step is None for part in index):
+        return 0
+    batch, head, row, key = (part.start for part in index)
+    if not (batch is head is key is None and isinstance(row, int | None)):
+        return 0
+    return q_len if not row else min(-row, q_len) if row < 0 else max(q_len - row, 0)

@@ -1,0 +1,81 @@
+"""What happens when a model chooses the name, and what can be learned from its code."""
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import transformers
+from packaging.version import Version
+
+NAME = "tuner"
+OLDEST_TRANSFORMERS = (5, 4)
+
+
+class Refusal(ValueError):
+    def __init__(self, reason: str, way_out: str = 'Use attn_implementation="eager"') -> None:
+        super().__init__(f'attn_implementation="{NAME}": {reason}. {way_out}.')
+
+
+def watch_choices(base: Any) -> None:
+    """Transformers has no hook for this, but loading and switching both pass through one method."""
+    check = base.get_correct_attn_implementation
+
+    @functools.wraps(check)
+    def checked(model: Any, *arguments: Any, **keywords: Any) -> str:
+        name = check(model, *arguments, **keywords)
+        return _admit(type(model)) if name == NAME else name
+
+    base.get_correct_attn_implementation = checked
+
+
+def _admit(kind: Any) -> str:
+    """The implementation that a model of this class gets when it asks for ours."""
+    if Version(transformers.__version__).release < OLDEST_TRANSFORMERS:
+        raise Refusal(
+            f"it needs Transformers 5.4 or later, and this is {transformers.__version__}",
+            'Upgrade Transformers, or use attn_implementation="sdpa" with tuner.patch()',
+        )
+    modules = [sys.modules[b.__module__] for b in kind.__mro__ if b.__module__ in sys.modules]
+    for module in modules:
+        for table in vars(module).values():
+            # Some models look their attention layer's class up by the implementation's name.
+            if isinstance(table, dict) and inspect.isclass(table.get("eager")):
+                table.setdefault(NAME, table["eager"])
+    source = _source(sys.modules.get(kind.__module__))
+    if not source or "ALL_ATTENTION_FUNCTIONS" in source or kind._can_set_attn_implementation():
+        return NAME
+    warnings.warn(
+        f"attention-tuner: {kind.__module__} has attention layers that do not call Transformers' "
+        'attention interface. They run their own code, as under "eager".',
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    # Code that chooses among its own paths by name has none for ours.
+    return "eager" if "_attn_implementation" in source else NAME
+
+
+def _source(module: ModuleType | None) -> str:
+    try:
+        return inspect.getsource(module) if module else ""
+    except (OSError, TypeError):  # typed at a prompt
+        return ""
+
+
+@functools.cache
+def eager_function(layer: type) -> Callable[..., Any] | None:
+    """The function that a layer of this class calls under "eager", if its methods name just one."""
+    for base in layer.__mro__:
+        methods = [inspect.unwrap(m) for m in vars(base).values() if inspect.isfunction(m)]
+        named = [
+            method.__globals__.get(name)
+            for method in filter(inspect.isfunction, methods)
+            for name in method.__code__.co_names
+            if "eager" in name
+        ]
+        if functions := set(filter(inspect.isfunction, named)):
+            return functions.pop() if len(functions) == 1 else None
+    return None
