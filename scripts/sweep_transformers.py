@@ -35,6 +35,7 @@ from tuner.runtime import huggingface
 
 TOLERANCE = 1e-3  # of the largest value in a result
 PLANTED_FACTOR = 1.2  # of the scores: a model counts only if this error shows in its results
+GAINS = (1.0, 0.1)  # of the weights; the second is for models that the first makes chaotic
 PADDING = 5
 LIMIT_CPU_S, LIMIT_BYTES = 60, 4 << 30
 
@@ -58,7 +59,10 @@ class Finding:
 
 def prompt(model: PreTrainedModel, inputs: Inputs) -> list[torch.Tensor]:
     """Every result, but for the rows of padding, which mean nothing."""
-    results = _tensors(model(**inputs))
+    result = model(**inputs)
+    if isinstance(result, Mapping) and not inputs.get("output_attentions"):
+        result = {name: part for name, part in result.items() if "attentions" not in name}
+    results = _tensors(result)
     if (mask := inputs.get("attention_mask")) is None:
         return results
     return [each[mask.bool()] if each.shape[:2] == mask.shape else each for each in results]
@@ -104,17 +108,17 @@ def uses(model: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Use]]:
 
 
 def _run(use: Use, model: PreTrainedModel) -> list[torch.Tensor]:
-    torch.manual_seed(0)  # some models draw random numbers even in evaluation
+    torch.default_generator.manual_seed(0)  # some models draw random numbers even in evaluation
     return use(model)
 
 
-def _working_reference(architecture: str) -> tuple[PreTrainedModel, Any, Inputs]:
+def _working_reference(architecture: str, gain: float) -> tuple[PreTrainedModel, Any, Inputs]:
     """The first tiny model and inputs that "eager" runs. Raises the first error if none does."""
     errors: list[Exception] = []
     for kind, cut in itertools.product(tiny_models.model_classes(architecture), tiny_models.CUTS):
         try:
             config = tiny_models.small_config(architecture, cut)
-            model = tiny_models.reference_model(kind, config)
+            model = tiny_models.reference_model(kind, config, gain)
         except Exception as error:
             errors.append(error)
             continue
@@ -169,13 +173,22 @@ class Reference:
 
     @staticmethod
     @torch.no_grad()
-    def build(architecture: str) -> "Reference":
-        model, config, inputs = _working_reference(architecture)
+    def build(architecture: str, gain: float) -> "Reference":
+        model, config, inputs = _working_reference(architecture, gain)
         cases = {}
         for name, use in uses(model, inputs):
             with suppress(Exception):  # what "eager" cannot do has no right answer
                 cases[name] = use, _run(use, model)
         return Reference(architecture, model, config, cases)
+
+    @torch.no_grad()
+    def is_stable(self) -> bool:
+        """Whether eager gives its own result again from weights that differ as by rounding."""
+        twin = tiny_models.build(type(self.model), self.config, "eager")
+        twin.load_state_dict(self.model.state_dict())
+        for parameter in filter(torch.is_floating_point, twin.parameters()):
+            parameter.mul_(1 + 1e-6 * torch.randn_like(parameter))
+        return all(_agree(_run(use, twin), expected) for use, expected in self.cases.values())
 
     @torch.no_grad()
     def judge(self, implementation: str = huggingface.NAME) -> Finding:
@@ -201,12 +214,16 @@ class Reference:
 
 
 def examine(architecture: str, on_built: Callable[[], object] = lambda: None) -> Finding:
-    try:
-        reference = Reference.build(architecture)
-    except Exception as error:
-        return Finding(architecture, Outcome.NOT_BUILDABLE, _line(error))
-    on_built()
-    return reference.judge()
+    for gain in GAINS:
+        try:
+            reference = Reference.build(architecture, gain)
+        except Exception as error:
+            return Finding(architecture, Outcome.NOT_BUILDABLE, _line(error))
+        on_built()
+        finding = reference.judge()
+        if finding.outcome is not Outcome.WRONG or reference.is_stable():
+            return finding
+    return Finding(architecture, Outcome.NOT_BUILDABLE, "rounding alone changes eager's result")
 
 
 def examine_in_child(architecture: str) -> Finding:

@@ -1,14 +1,14 @@
 """Builds any architecture of Transformers small, with random weights and inputs that it takes.
 
-Nothing here knows an architecture. Sizes are found by the names that configs give them, and inputs
-by the names of `forward`'s parameters. Both are guesses, so each function yields several.
+Sizes are found by the names that configs give them, and inputs by the names of `forward`'s
+parameters. Both are guesses, so each function yields several. `SETTINGS` has what no guess finds.
 """
 
 import copy
 import importlib
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 Inputs = dict[str, Any]
 
-BATCH, LENGTH, VOCABULARY, MAX_PARAMETERS = 2, 20, 160, 60_000_000
+BATCH, LENGTH, VOCABULARY, MAX_PARAMETERS = 2, 20, 160, 130_000_000
 TASKS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
 
 HEADS = r"(num_|n_)?((en|de)coder_)?(num_)?(attention_)?heads?"
@@ -40,6 +40,42 @@ CEILINGS = {
     r"index_topk_blocks|index_block_size": 2,
     r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 16,
 }
+# Sizes that some configs leave to the checkpoint, for when they are None.
+UNSET = {"vocab_size": VOCABULARY, "num_experts_per_tok": 2, "n_routed_experts": 4}
+
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 128, "mamba_d_ssm": 512}
+_HALF_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+_GLM = {"rope_parameters": _HALF_ROTARY, "head_dim": 128}
+_TOKENS = {"vocabulary_map": {"<image>": 150, "<|extra_200|>": 151, "IMGIMGAZ": 152}}
+# By model type, for the shrunk config. They mend defaults that do not run, or reach more code.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"num_expert_group": 1},
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "chameleon": _TOKENS,
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "dots1": {"n_shared_experts": 1},
+    "emu3": _TOKENS,
+    "esm": {"pad_token_id": 1},
+    "falcon_h1": _MAMBA,
+    "gemma3n_text": {"intermediate_size": [64] * 4},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_image_text"), _GLM),
+    **{f"hunyuan_{name}": {"head_dim": 64} for name in ("v1_dense", "v1_moe", "vl_text")},
+}
+# For configs that cannot be made without arguments.
+ARGUMENTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "dbrx": lambda: {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "d_model": 128},
+    "encoder-decoder": lambda: _pair("bert"),
+    "speech-encoder-decoder": lambda: _pair("wav2vec2"),
+    "vision-encoder-decoder": lambda: _pair("vit"),
+}
+
+
+def _pair(encoder: str) -> dict[str, Any]:
+    decoder = {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
+    return {"encoder": {"model_type": encoder}, "decoder": decoder}
 
 
 @dataclass(frozen=True)
@@ -67,18 +103,20 @@ def model_classes(architecture: str) -> list[type[PreTrainedModel]]:
     listed = [getattr(modeling_auto, table).get(architecture) for table in tables]
     names = [name if isinstance(name, str) else name[0] for name in listed if name]
     classes = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
-    module = importlib.import_module(config_class.__module__.replace("configuration_", "modeling_"))
-    classes += [
-        kind
-        for kind in vars(module).values()
-        if inspect.isclass(kind) and issubclass(kind, PreTrainedModel)
-        if kind.config_class is config_class and kind.forward is not PreTrainedModel.forward
-    ]
-    return list(dict.fromkeys(kind for kind in classes if kind.config_class is config_class))[:2]
+    with suppress(ModuleNotFoundError):  # some configs are run by another architecture's code
+        name = config_class.__module__.replace("configuration_", "modeling_")
+        classes += [
+            kind
+            for kind in vars(importlib.import_module(name)).values()
+            if inspect.isclass(kind) and issubclass(kind, PreTrainedModel)
+            if kind.config_class is config_class
+        ]
+    own = [kind for kind in classes if kind.config_class is config_class] or classes
+    return list(dict.fromkeys(k for k in own if k.forward is not PreTrainedModel.forward))[:2]
 
 
 def small_config(architecture: str, cut: Cut) -> PreTrainedConfig:
-    default = CONFIG_MAPPING[architecture]()
+    default = CONFIG_MAPPING[architecture](**ARGUMENTS.get(architecture, dict)())
     widths = dict(_new_widths(default)) if cut.width else {}
     return _shrunk(default, cut, widths, {})
 
@@ -126,7 +164,8 @@ def _shrunk(
         changes |= dict.fromkeys(_sizes(config, "image_size"), 4 * patch["patch_size"])
     changes |= {name: _shrunk(part, cut, widths, tokens) for name, part in _parts(config).items()}
     small = copy.deepcopy(config)
-    vars(small).update(changes)
+    changes |= {name: size for name, size in UNSET.items() if vars(config).get(name, 0) is None}
+    vars(small).update(changes | copy.deepcopy(SETTINGS.get(config.model_type, {})))
     return small
 
 
@@ -157,8 +196,10 @@ def build(
 
 
 @torch.no_grad()
-def reference_model(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
-    """Under "eager", with weights that make attention count for as much as the rest."""
+def reference_model(
+    kind: type[PreTrainedModel], config: PreTrainedConfig, gain: float
+) -> PreTrainedModel:
+    """Under "eager". At a gain of 1 the weights make attention count for as much as the rest."""
     with torch.device("meta"):
         count = build(kind, config, "eager").num_parameters()
     if count > MAX_PARAMETERS:
@@ -166,9 +207,9 @@ def reference_model(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Pr
     model = build(kind, config, "eager")
     for parameter in filter(torch.is_floating_point, model.parameters()):
         if parameter.ndim > 1 and parameter.numel():
-            parameter.normal_(std=parameter[0].numel() ** -0.5)
+            parameter.normal_(std=gain * parameter[0].numel() ** -0.5)
         else:  # gates and layer scales start near 0
-            parameter.add_(0.3 * torch.rand_like(parameter))
+            parameter.add_(0.3 * gain * torch.rand_like(parameter))
     return model
 
 
@@ -176,10 +217,15 @@ def guessed_inputs(model: PreTrainedModel) -> Iterator[Inputs]:
     """Unpadded batches, those with the most kinds of input first."""
     takes = set(inspect.signature(model.forward).parameters)
     words = torch.randint(4, 24, (BATCH, LENGTH))
+    if not model.can_generate():  # text encoders pool at the last token, which they look for
+        ends = _found(model.config, "eos_token_id")
+        words[:, -1] = ends[0] if ends and ends[0] != 2 else 24  # with id 2, CLIP takes the highest
     text = {"input_ids": words, "attention_mask": torch.ones_like(words)}
     text = text if "input_ids" in takes else {}
     if "bbox" in takes:
         text["bbox"] = torch.randint(0, 20, (BATCH, LENGTH, 4)).cumsum(-1)
+    if "qformer_input_ids" in takes:
+        text["qformer_input_ids"] = words[:, :6]
     decoder = {"decoder_input_ids": words[:, :7]} if "decoder_input_ids" in takes else {}
     for media in _media(model.config, takes):
         if text and hasattr(model, "get_image_features"):
@@ -190,7 +236,9 @@ def guessed_inputs(model: PreTrainedModel) -> Iterator[Inputs]:
             yield media | decoder
     yield text | decoder
     for width in _found(model.config, WIDTH, 64):
-        if first := next(iter(takes & {"inputs_embeds", "hidden_states"}), None):
+        if first := next(
+            iter(sorted(takes & {"inputs_embeds", "hidden_states", "query_embeds"})), None
+        ):
             mask = {"attention_mask": torch.ones_like(words)} if "attention_mask" in takes else {}
             yield {first: torch.randn(BATCH, LENGTH, width)} | mask
 
@@ -232,10 +280,14 @@ def _media(config: PreTrainedConfig, takes: set[str]) -> Iterator[Inputs]:
             for frames in ([], _found(vision, "num_frames", 2)[:1]):
                 yield {name: torch.randn(BATCH, *frames, channels, side, side)} | sizes
     if "input_values" in takes:
+        for frames in _found(config, "max_length"):  # a spectrogram
+            yield {"input_values": torch.randn(BATCH, frames, *_found(config, "num_mel_bins")[:1])}
         yield masked("input_values", 4000, length=4000)
         yield {"input_values": torch.randn(BATCH, 1, 4000)}
     for name in sorted(takes & {"input_features", "input_values"}):
-        for bins in _found(config, ".*mel_bins|.*input_dim|input_feat.*|feature_size", 80)[:2]:
+        for bins in _found(
+            config, ".*mel_bins|.*input_dim|input_feat.*|feature_size", 80, 320, 560
+        ):
             yield masked(name, 64, bins, length=64)
             for frames in (64, 2 * _found(config, "max_source_positions", 50)[0]):
                 yield masked(name, bins, frames, length=frames)

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 from transformers.utils import output_capturing
 
 from tuner.runtime.dispatch import attention
-from tuner.runtime.huggingface.masks import LazyMask, Pattern
-from tuner.runtime.huggingface.models import Refusal, eager_function
+from tuner.runtime.huggingface.masks import LazyMask, Pattern, sees_all_without_mask
+from tuner.runtime.huggingface.models import Refusal, eager_function, knows_other_attention
 
 # Models pass every keyword of theirs on to their layers. These do not bear on eager's attention.
 _WITHOUT_EFFECT = frozenset(
@@ -21,6 +22,7 @@ _WITHOUT_EFFECT = frozenset(
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
         # For the embeddings, the cache, the head and the loss.
         *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping"),
+        *("image_sizes",),
         *("use_cache", "logits_to_keep", "labels", "shift_labels", "num_items_in_batch"),
         *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
     }
@@ -42,13 +44,21 @@ def forward(
     sinks: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if _needs_eager(module, attention_mask, others):
-        given = {"position_bias": position_bias, "softcap": softcap, "s_aux": s_aux, "sinks": sinks}
-        others |= {name: option for name, option in given.items() if option is not None}
-        others |= {"dropout": dropout, "scaling": scaling}
-        return _eager(module, query, key, value, attention_mask, others)
-    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    flag = getattr(module, "is_causal", None) if is_causal is None else is_causal
     q_len, kv_len = query.shape[2], key.shape[2]
+    # A layer without a mask and without the flag is causal, as Transformers reads it.
+    causal = attention_mask is None and (flag is None or flag) and q_len > 1
+    causal = True if causal and not sees_all_without_mask(module) else False  # noqa: SIM210 - no SymBool
+    in_doubt = causal and _doubted(type(module), flag)
+    if (
+        _keywords_need_eager(module, attention_mask, others)
+        or in_doubt
+        or _wants_weights(module, others)
+    ):
+        given = {"position_bias": position_bias, "softcap": softcap, "s_aux": s_aux, "sinks": sinks}
+        given |= {"is_causal": is_causal, "scaling": scaling, "dropout": dropout or None}
+        others |= {name: option for name, option in given.items() if option is not None}
+        return _eager(module, query, key, value, attention_mask, others)
     pattern, bias = _split(attention_mask, causal, q_len, kv_len)
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
@@ -82,8 +92,8 @@ def _split(
         if mask.is_unchanged() and mask.shape[2:] == (q_len, kv_len):
             return mask.pattern, None
         mask = mask.dense()
-    if mask is None:  # none of ours, so the layer's word counts
-        return Pattern(q_len, causal=True) if causal and q_len > 1 else Pattern(kv_len), None
+    if mask is None:
+        return Pattern(min(q_len, kv_len), causal=True) if causal else Pattern(kv_len), None
     return (Pattern(kv_len, mask), None) if mask.dtype == torch.bool else (Pattern(kv_len), mask)
 
 
@@ -108,8 +118,16 @@ def _sink(module: torch.nn.Module, s_aux: Tensor | None, sinks: Tensor | None) -
     raise Refusal(f"{type(module).__name__} passes sinks of shape {list(sink.shape)}")
 
 
-def _needs_eager(module: torch.nn.Module, mask: Tensor | None, keywords: dict[str, Any]) -> bool:
-    """Whether only the layer's eager function can do what is asked. Raises if not even that can."""
+@torch.compiler.assume_constant_result
+def _doubted(layer: type, flag: bool | None) -> bool:
+    """Eager attention never reads `is_causal`, so where nothing else does, it may be wrong."""
+    return eager_function(layer) is not None and (flag is None or not knows_other_attention(layer))
+
+
+def _keywords_need_eager(
+    module: torch.nn.Module, mask: Tensor | None, keywords: dict[str, Any]
+) -> bool:
+    """Whether only the layer's eager function can apply them. Raises if not even that can."""
     needed = False
     for name, option in keywords.items():
         if option is None or name in _WITHOUT_EFFECT:
@@ -121,14 +139,16 @@ def _needs_eager(module: torch.nn.Module, mask: Tensor | None, keywords: dict[st
             needed = True
         elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(option)):
             import os
+
             if os.environ.get("HF_PROBE"):
                 open("/tmp/hf_probe.txt", "a").write(f"{name} {type(module).__name__}\n")
-                if name != "block_indices": continue
+                if name != "block_indices":
+                    continue
             raise Refusal(
                 f"{type(module).__name__} passes the tensor `{name}`, whose meaning is unknown",
                 'Use attn_implementation="eager", or leave it out if it comes from your call',
             )
-    return needed or _wants_weights(keywords)
+    return needed
 
 
 @torch.compiler.assume_constant_result
@@ -144,13 +164,27 @@ def _eager_reads(layer: type, name: str) -> bool:
     return True
 
 
-def _wants_weights(keywords: dict[str, Any]) -> bool:
+def _wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
+    """Not every model passes `output_attentions` down to its attention function."""
     if keywords.get("output_attentions"):
         return True
-    # Not every model passes the keyword down: hooks on its layers collect what they return.
+    # Newer ones have hooks collect what the layers return.
     collector = output_capturing._active_collector
-    collected = collector.global_var if torch.compiler.is_compiling() else collector.get()
-    return any(name.endswith("attentions") for name in collected or ())
+    collected = collector.global_var if is_compiling() else collector.get()
+    if any(name.endswith("attentions") for name in collected or ()):
+        return True
+    # Older ones hand it from one `forward` to the next, and stop short.
+    frame = None if is_compiling() else inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward":
+            if "output_attentions" in frame.f_code.co_varnames:
+                return bool(frame.f_locals.get("output_attentions"))
+            # Where only "eager" was thought of, weights are taken for granted.
+            if not knows_other_attention(type(module)) and "kwargs" in frame.f_code.co_varnames:
+                if "output_attentions" in frame.f_locals.get("kwargs", ()):
+                    return bool(frame.f_locals["kwargs"]["output_attentions"])
+        frame = frame.f_back
+    return False
 
 
 def _eager(

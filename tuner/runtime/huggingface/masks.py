@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+_unmasked: WeakValueDictionary[int, Any] = WeakValueDictionary()  # configs, which have no hash
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +78,7 @@ class LazyMask(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _ABOUT_THE_SHAPE:
+        if func in _ABOUT_THE_SHAPE or _compiler_is_inspecting():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         mask = args[0] if args else None
@@ -98,7 +101,9 @@ class LazyMask(Tensor):
         if there.dtype != here.dtype:
             return self.dense().to(*args, **kwargs)
         visible = self.pattern.visible
-        pattern = replace(self.pattern, visible=None if visible is None else visible.to(there.device))
+        pattern = replace(
+            self.pattern, visible=None if visible is None else visible.to(there.device)
+        )
         return LazyMask.of(pattern, _placeholder(self.shape, self.dtype, there.device))
 
     def _last_rows(self, count: int) -> Tensor:
@@ -118,6 +123,11 @@ _ABOUT_THE_SHAPE = (
 )
 
 
+def _compiler_is_inspecting() -> bool:
+    """torch.compile guards on an argument's real strides and storage before it traces any code."""
+    return not is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
+
+
 def make_mask(
     *,
     batch_size: int,
@@ -132,17 +142,35 @@ def make_mask(
     if is_exporting() or torch.jit.is_tracing() or not dtype.is_floating_point:
         return masking_utils.eager_mask(**arguments, dtype=dtype, device=device)
     pattern = _pattern(**arguments, device=device)
+    if pattern.visible is None and arguments.get("allow_is_bidirectional_skip"):
+        if not is_compiling():  # eager's mask is None here, and models branch on that
+            if (config := arguments.get("config")) is not None:
+                _unmasked[id(config)] = config
+            return None
     return LazyMask.of(pattern, _placeholder((batch_size, 1, q_length, kv_length), dtype, device))
 
 
+def sees_all_without_mask(layer: torch.nn.Module) -> bool:
+    """Whether the layer's model asked for a bidirectional mask and got None, whatever it is marked."""
+    return not is_compiling() and id(getattr(layer, "config", None)) in _unmasked
+
+
 def _pattern(**arguments: Any) -> Pattern:
-    q_len, kv_len, window = arguments["q_length"], arguments["kv_length"], arguments.get("local_size")
+    q_len, kv_len, window = (
+        arguments["q_length"],
+        arguments["kv_length"],
+        arguments.get("local_size"),
+    )
     function = arguments.get("mask_function", masking_utils.causal_mask_function)
     bidirectional = function is masking_utils.bidirectional_mask_function
     if bidirectional or arguments.get("allow_is_bidirectional_skip"):
         arguments["allow_is_causal_skip"] = False
     # With one query the dense mask is a padding mask already.
-    banded = q_len > 1 and _may_wait(arguments["device"]) and (bidirectional or _is_band(function, window))
+    banded = (
+        q_len > 1
+        and _may_wait(arguments["device"])
+        and (bidirectional or _is_band(function, window))
+    )
     padding_only = {"mask_function": _every_key} if banded else {}
     visible = masking_utils.sdpa_mask(**arguments | padding_only)
     if visible is None:  # nothing is padded, and a prompt starts at the first key

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -39,8 +40,7 @@ def _admit(kind: Any) -> str:
             f"it needs Transformers 5.4 or later, and this is {transformers.__version__}",
             'Upgrade Transformers, or use attn_implementation="sdpa" with tuner.patch()',
         )
-    modules = [sys.modules[b.__module__] for b in kind.__mro__ if b.__module__ in sys.modules]
-    for module in modules:
+    for module in _modules(kind):
         for table in vars(module).values():
             # Some models look their attention layer's class up by the implementation's name.
             if isinstance(table, dict) and inspect.isclass(table.get("eager")):
@@ -56,6 +56,10 @@ def _admit(kind: Any) -> str:
     )
     # Code that chooses among its own paths by name has none for ours.
     return "eager" if "_attn_implementation" in source else NAME
+
+
+def _modules(kind: type) -> list[ModuleType]:
+    return [sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ in sys.modules]
 
 
 def _source(module: ModuleType | None) -> str:
@@ -79,3 +83,17 @@ def eager_function(layer: type) -> Callable[..., Any] | None:
         if functions := set(filter(inspect.isfunction, named)):
             return functions.pop() if len(functions) == 1 else None
     return None
+
+
+@functools.cache
+def knows_other_attention(layer: type) -> bool:
+    """Whether a layer's author had more than "eager" in mind, by claim or by a test for the name."""
+    return any(
+        re.search(r"([=!]=|in) *[(\[{]?[\"']eager", _source(module))
+        or any(
+            vars(kind).get(claim)
+            for kind in filter(inspect.isclass, vars(module).values())
+            for claim in ("_supports_sdpa", "_supports_flash_attn", "_supports_attention_backend")
+        )
+        for module in _modules(layer)
+    )
