@@ -7,12 +7,14 @@ Each is built tiny and run unpadded and padded on either side, on a prompt and i
 generation. The exit status is 1 if any is wrong.
 """
 
+import copy
 import enum
 import gc
 import inspect
 import itertools
 import multiprocessing
 import resource
+import signal
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -37,9 +39,9 @@ TOLERANCE = 1e-3  # of the largest value in a result
 PLANTED_FACTOR = 1.2  # of the scores: a model counts only if this error shows in its results
 GAINS = (1.0, 0.1)  # of the weights; the second is for models that the first makes chaotic
 PADDING = 5
-LIMIT_CPU_S, LIMIT_BYTES = 60, 4 << 30
+LIMIT_CPU_S, LIMIT_BYTES = 20, 4 << 30
 
-Use = Callable[[PreTrainedModel], list[torch.Tensor]]
+Use = partial[list[torch.Tensor]]  # of a model, with `inputs` among its keywords
 
 
 class Outcome(enum.StrEnum):
@@ -109,7 +111,7 @@ def uses(model: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Use]]:
 
 def _run(use: Use, model: PreTrainedModel) -> list[torch.Tensor]:
     torch.default_generator.manual_seed(0)  # some models draw random numbers even in evaluation
-    return use(model)
+    return use(model, inputs=copy.deepcopy(use.keywords["inputs"]))  # and some write to them
 
 
 def _working_reference(architecture: str, gain: float) -> tuple[PreTrainedModel, Any, Inputs]:
@@ -132,13 +134,14 @@ def _working_reference(architecture: str, gain: float) -> tuple[PreTrainedModel,
 
 
 @contextmanager
-def _intercepted(name: str, query_factor: float = 1) -> Iterator[list[None]]:
-    """Counts the calls of the attention function, and with a factor makes it slightly wrong."""
-    calls: list[None] = []
+def _intercepted(name: str, query_factor: float = 1) -> Iterator[list[bool]]:
+    """Notes of each call whether its mask is boolean, and with a factor makes it slightly wrong."""
+    calls: list[bool] = []
     function = AttentionInterface()[name]
 
     def counting(module: Any, query: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        calls.append(None)
+        mask = arguments[2] if len(arguments) > 2 else keywords.get("attention_mask")
+        calls.append(mask is not None and mask.dtype == torch.bool)
         return function(module, query * query_factor, *arguments, **keywords)
 
     AttentionInterface.register(name, counting)
@@ -184,21 +187,49 @@ class Reference:
     @torch.no_grad()
     def is_stable(self) -> bool:
         """Whether eager gives its own result again from weights that differ as by rounding."""
-        twin = tiny_models.build(type(self.model), self.config, "eager")
-        twin.load_state_dict(self.model.state_dict())
+        twin = self.twin("eager")
         for parameter in filter(torch.is_floating_point, twin.parameters()):
             parameter.mul_(1 + 1e-6 * torch.randn_like(parameter))
         return all(_agree(_run(use, twin), expected) for use, expected in self.cases.values())
+
+    def default_gives(self, results: list[torch.Tensor], use: Use) -> bool:
+        return _agree(results, _run(use, self.twin(None)))
+
+    def twin(self, implementation: str | None) -> PreTrainedModel:
+        model = tiny_models.build(type(self.model), self.config, implementation)
+        model.load_state_dict(self.model.state_dict())
+        return model
+
+    def reads_padding(self, name: str) -> bool:
+        """Whether eager's result depends on rows of padding that see no key, and so mean nothing.
+
+        Eager gives such a row the mean of all values. PyTorch and our kernels give it 0.
+        """
+        use, expected = self.cases[name]
+        inputs = use.keywords["inputs"]
+        if (
+            not name.startswith("left")
+            or "input_ids" not in inputs
+            or not self.model.can_generate()
+        ):
+            return False
+        ids = inputs["input_ids"].clone()
+        ids[0, :PADDING] = 3
+        other = partial(use, inputs=inputs | {"input_ids": ids})
+        return not _agree(_run(other, self.model), expected)
 
     @torch.no_grad()
     def judge(self, implementation: str = huggingface.NAME) -> Finding:
         found, name = partial(Finding, self.architecture), "loading"
         try:
-            ours = tiny_models.build(type(self.model), self.config, implementation)
-            ours.load_state_dict(self.model.state_dict())
+            ours = self.twin(implementation)
             with _intercepted(implementation) as calls:
                 for name, (use, expected) in self.cases.items():
-                    if not _agree(_run(use, ours), expected):
+                    actual = _run(use, ours)
+                    if _agree(actual, expected) or self.reads_padding(name):
+                        continue
+                    # Eager adds a model's own boolean mask to the scores, and so hides nothing.
+                    if not (any(calls) and self.default_gives(actual, use)):
                         return found(Outcome.WRONG, f"{name}: differs from eager")
         except huggingface.Refusal as error:
             return found(Outcome.REFUSED, f"{name}: {_line(error)}")
@@ -232,9 +263,13 @@ def examine_in_child(architecture: str) -> Finding:
     def work(pipe: Connection) -> None:
         memory = psutil.Process().memory_info().vms + LIMIT_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-        resource.setrlimit(resource.RLIMIT_CPU, (LIMIT_CPU_S, LIMIT_CPU_S))
-        died = Finding(architecture, Outcome.WRONG, 'the process died under "tuner"')
-        pipe.send(examine(architecture, on_built=lambda: pipe.send(died)))
+        signal.setitimer(signal.ITIMER_PROF, LIMIT_CPU_S)
+
+        def on_built() -> None:
+            pipe.send(Finding(architecture, Outcome.WRONG, 'the process died under "tuner"'))
+            signal.setitimer(signal.ITIMER_PROF, 10 * LIMIT_CPU_S)
+
+        pipe.send(examine(architecture, on_built))
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=work, args=(sender,))

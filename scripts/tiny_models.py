@@ -61,6 +61,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"intermediate_size": [64] * 4},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "ministral": {"head_dim": 64},
     **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_image_text"), _GLM),
     **{f"hunyuan_{name}": {"head_dim": 64} for name in ("v1_dense", "v1_moe", "vl_text")},
 }
@@ -188,7 +189,7 @@ def _fewer_layers(config: PreTrainedConfig, settled: dict[str, Any]) -> dict[str
 
 
 def build(
-    kind: type[PreTrainedModel], config: PreTrainedConfig, implementation: str
+    kind: type[PreTrainedModel], config: PreTrainedConfig, implementation: str | None
 ) -> PreTrainedModel:
     torch.manual_seed(0)
     options = {"attn_implementation": implementation, "dtype": torch.float32}

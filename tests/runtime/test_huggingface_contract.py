@@ -209,6 +209,13 @@ def test_a_layer_that_reads_its_mask_compiles():
     torch.testing.assert_close(compiled(**batch).logits, model(**batch).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("treat_mask", [lambda mask: mask, change_a_view])
+def test_a_model_exports(treat_mask):
+    model, batch = new_model(treat_mask)
+    exported = torch.export.export(model, (), batch).module()
+    torch.testing.assert_close(exported(**batch).logits, model(**batch).logits, atol=1e-4, rtol=0)
+
+
 def test_an_old_transformers_is_refused(monkeypatch):
     monkeypatch.setattr(huggingface.models.transformers, "__version__", "5.3.0")
     with pytest.raises(ValueError, match=r"needs Transformers 5\.4 or later, and this is 5\.3\.0"):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.utils import output_capturing
 
 from tuner.runtime.dispatch import attention
-from tuner.runtime.huggingface.masks import LazyMask, Pattern, sees_all_without_mask
+from tuner.runtime.huggingface.masks import LazyMask, Pattern, pattern_of, sees_all_without_mask
 from tuner.runtime.huggingface.models import Refusal, eager_function, knows_other_attention
 
 # Models pass every keyword of theirs on to their layers. These do not bear on eager's attention.
@@ -88,12 +88,12 @@ def _split(
     mask: Tensor | None, causal: bool, q_len: int, kv_len: int
 ) -> tuple[Pattern, Tensor | None]:
     """The mask as the keys that are seen and what is added to their scores."""
-    if isinstance(mask, LazyMask):
-        if mask.is_unchanged() and mask.shape[2:] == (q_len, kv_len):
-            return mask.pattern, None
-        mask = mask.dense()
     if mask is None:
         return Pattern(min(q_len, kv_len), causal=True) if causal else Pattern(kv_len), None
+    if (pattern := pattern_of(mask)) and mask.shape[2:] == (q_len, kv_len):
+        return pattern, None
+    if isinstance(mask, LazyMask):
+        mask = mask.dense()
     return (Pattern(kv_len, mask), None) if mask.dtype == torch.bool else (Pattern(kv_len), mask)
 
 
@@ -133,7 +133,7 @@ def _keywords_need_eager(
         if option is None or name in _WITHOUT_EFFECT:
             continue
         # Sparse models make a mask of the keys that they select, and pass the selection too.
-        if name == "indices" and mask is not None and not isinstance(mask, LazyMask):
+        if name == "indices" and mask is not None and pattern_of(mask) is None:
             continue
         if _eager_reads(type(module), name):
             needed = True

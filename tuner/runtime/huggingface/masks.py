@@ -8,10 +8,11 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+_NOTE = "_attention_tuner_pattern"
 _unmasked: WeakValueDictionary[int, Any] = WeakValueDictionary()  # configs, which have no hash
 
 
@@ -24,7 +25,7 @@ class Pattern:
     causal: bool = False
     window_left: int | None = None
 
-    def as_boolean(self, q_len: int, kv_len: int, device: torch.device) -> Tensor:
+    def as_boolean(self, q_len: int, kv_len: int, device: torch.device | str) -> Tensor:
         """[1 or batch, 1, q_len, kv_len]"""
         seen = torch.ones(1, 1, q_len, self.kv_len, dtype=torch.bool, device=device)
         if self.causal:
@@ -139,7 +140,7 @@ def make_mask(
 ) -> Tensor | None:
     """Called once for each forward pass, not for each layer."""
     arguments |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
-    if is_exporting() or torch.jit.is_tracing() or not dtype.is_floating_point:
+    if not dtype.is_floating_point:
         return masking_utils.eager_mask(**arguments, dtype=dtype, device=device)
     pattern = _pattern(**arguments, device=device)
     if pattern.visible is None and arguments.get("allow_is_bidirectional_skip"):
@@ -147,7 +148,22 @@ def make_mask(
             if (config := arguments.get("config")) is not None:
                 _unmasked[id(config)] = config
             return None
-    return LazyMask.of(pattern, _placeholder((batch_size, 1, q_length, kv_length), dtype, device))
+    like = _placeholder((batch_size, 1, q_length, kv_length), dtype, device)
+    if is_dynamo_compiling() or (type(like) is Tensor and not torch.jit.is_tracing()):
+        return LazyMask.of(pattern, like)
+    # Other tracers cannot follow a subclass. They get the values, and drop them if unused.
+    with torch.inference_mode(False):
+        mask = _additive(pattern.as_boolean(q_length, kv_length, device).expand_as(like), dtype)
+    setattr(mask, _NOTE, pattern)
+    return mask
+
+
+def pattern_of(mask: Tensor) -> Pattern | None:
+    """The pattern of a mask of ours that nothing has changed."""
+    if isinstance(mask, LazyMask):
+        return mask.pattern if mask.is_unchanged() else None
+    pattern = None if is_dynamo_compiling() else getattr(mask, _NOTE, None)
+    return pattern if pattern and mask._version == 0 else None
 
 
 def sees_all_without_mask(layer: torch.nn.Module) -> bool:
@@ -195,7 +211,7 @@ def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tenso
 
 def _may_wait(device: torch.device | str) -> bool:
     """A static cache keeps its length on the device, and no graph can read it from there."""
-    if is_compiling():
+    if is_compiling() or torch.jit.is_tracing():
         return False
     return not (torch.device(device).type == "cuda" and torch.cuda.is_current_stream_capturing())
 
