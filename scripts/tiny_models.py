@@ -61,7 +61,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"intermediate_size": [64] * 4},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"]},
     "ministral": {"head_dim": 64},
+    "nemotron": {"num_key_value_heads": 1},
     **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_image_text"), _GLM),
     **{f"hunyuan_{name}": {"head_dim": 64} for name in ("v1_dense", "v1_moe", "vl_text")},
 }

@@ -138,12 +138,6 @@ def _keywords_need_eager(
         if _eager_reads(type(module), name):
             needed = True
         elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(option)):
-            import os
-
-            if os.environ.get("HF_PROBE"):
-                open("/tmp/hf_probe.txt", "a").write(f"{name} {type(module).__name__}\n")
-                if name != "block_indices":
-                    continue
             raise Refusal(
                 f"{type(module).__name__} passes the tensor `{name}`, whose meaning is unknown",
                 'Use attn_implementation="eager", or leave it out if it comes from your call',
@@ -176,13 +170,13 @@ def _wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
     # Older ones hand it from one `forward` to the next, and stop short.
     frame = None if is_compiling() else inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "forward":
-            if "output_attentions" in frame.f_code.co_varnames:
-                return bool(frame.f_locals.get("output_attentions"))
-            # Where only "eager" was thought of, weights are taken for granted.
-            if not knows_other_attention(type(module)) and "kwargs" in frame.f_code.co_varnames:
-                if "output_attentions" in frame.f_locals.get("kwargs", ()):
-                    return bool(frame.f_locals["kwargs"]["output_attentions"])
+        variables = frame.f_code.co_varnames if frame.f_code.co_name == "forward" else ()
+        if "output_attentions" in variables:
+            return bool(frame.f_locals.get("output_attentions"))
+        # Where only "eager" was thought of, weights are taken for granted.
+        eager_only = "kwargs" in variables and not knows_other_attention(type(module))
+        if eager_only and frame.f_locals.get("kwargs", {}).get("output_attentions"):
+            return True
         frame = frame.f_back
     return False
 

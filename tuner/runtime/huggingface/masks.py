@@ -88,9 +88,9 @@ class LazyMask(Tensor):
                 return mask
             if func is Tensor.to:  # a model spread over devices moves every layer's arguments
                 return mask._moved(*args[1:], **kwargs)
-        if func is Tensor.__getitem__ and isinstance(mask, LazyMask):
-            if rows := _count_of_last_rows(args[1], mask.shape[2]):
-                return mask._last_rows(rows)
+        indexed = func is Tensor.__getitem__ and isinstance(mask, LazyMask)
+        if indexed and (rows := _count_of_last_rows(args[1], args[0].shape[2])):
+            return args[0]._last_rows(rows)
         args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -143,11 +143,11 @@ def make_mask(
     if not dtype.is_floating_point:
         return masking_utils.eager_mask(**arguments, dtype=dtype, device=device)
     pattern = _pattern(**arguments, device=device)
-    if pattern.visible is None and arguments.get("allow_is_bidirectional_skip"):
-        if not is_compiling():  # eager's mask is None here, and models branch on that
-            if (config := arguments.get("config")) is not None:
-                _unmasked[id(config)] = config
-            return None
+    hides_nothing = pattern.visible is None and arguments.get("allow_is_bidirectional_skip")
+    if hides_nothing and not is_compiling():  # eager's mask is None, and models branch on that
+        if (config := arguments.get("config")) is not None:
+            _unmasked[id(config)] = config
+        return None
     like = _placeholder((batch_size, 1, q_length, kv_length), dtype, device)
     if is_dynamo_compiling() or (type(like) is Tensor and not torch.jit.is_tracing()):
         return LazyMask.of(pattern, like)
@@ -167,7 +167,7 @@ def pattern_of(mask: Tensor) -> Pattern | None:
 
 
 def sees_all_without_mask(layer: torch.nn.Module) -> bool:
-    """Whether the layer's model asked for a bidirectional mask and got None, whatever it is marked."""
+    """Whether the layer's model got None for a bidirectional mask, which overrules `is_causal`."""
     return not is_compiling() and id(getattr(layer, "config", None)) in _unmasked
 
 

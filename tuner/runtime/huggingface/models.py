@@ -87,7 +87,7 @@ def eager_function(layer: type) -> Callable[..., Any] | None:
 
 @functools.cache
 def knows_other_attention(layer: type) -> bool:
-    """Whether a layer's author had more than "eager" in mind, by claim or by a test for the name."""
+    """Whether a layer's code claims support for more than "eager", or tests for that name."""
     return any(
         re.search(r"([=!]=|in) *[(\[{]?[\"']eager", _source(module))
         or any(
