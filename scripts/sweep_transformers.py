@@ -229,7 +229,7 @@ class Reference:
                     if _agree(actual, expected) or self.reads_padding(name):
                         continue
                     # Eager adds a model's own boolean mask to the scores, and so hides nothing.
-                    if not (any(calls) and self.default_gives(actual, use)):
+                    if not (any(calls) and (name == "weights" or self.default_gives(actual, use))):
                         return found(Outcome.WRONG, f"{name}: differs from eager")
         except huggingface.Refusal as error:
             return found(Outcome.REFUSED, f"{name}: {_line(error)}")

@@ -61,7 +61,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"intermediate_size": [64] * 4},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"]},
     "ministral": {"head_dim": 64},
     "nemotron": {"num_key_value_heads": 1},
     **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_image_text"), _GLM),
@@ -71,6 +70,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
 ARGUMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     "dbrx": lambda: {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "d_model": 128},
     "encoder-decoder": lambda: _pair("bert"),
+    "minimax_m3_vl_text": lambda: {
+        "num_hidden_layers": 2,
+        "layer_types": ["minimax_m3_sparse"] * 2,
+    },
     "speech-encoder-decoder": lambda: _pair("wav2vec2"),
     "vision-encoder-decoder": lambda: _pair("vit"),
 }

@@ -126,6 +126,13 @@ def test_output_attentions_gives_eagers_weights(asked_by):
     torch.testing.assert_close(model(**batch, **options).attentions, expected)
 
 
+def test_asking_for_weights_does_not_change_what_a_boolean_mask_hides():
+    model, batch = small(transformers.LlamaConfig(**SMALL), "cpu")
+    inputs = batch["input_ids"], torch.ones(3, 1, 21, 21, dtype=torch.bool).tril()
+    logits = [model(*inputs, output_attentions=asked).logits for asked in (True, False)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
 def test_output_attentions_is_refused_where_no_eager_function_is_known():
     rows = torch.ones(1, 1, 4, 8)
     with pytest.raises(ValueError, match=r'output_attentions.*"eager"'):

@@ -12,9 +12,14 @@ from transformers.utils import output_capturing
 
 from tuner.runtime.dispatch import attention
 from tuner.runtime.huggingface.masks import LazyMask, Pattern, pattern_of, sees_all_without_mask
-from tuner.runtime.huggingface.models import Refusal, eager_function, knows_other_attention
+from tuner.runtime.huggingface.models import (
+    Refusal,
+    eager_function,
+    eager_keywords,
+    knows_other_attention,
+)
 
-# Models pass every keyword of theirs on to their layers. These do not bear on eager's attention.
+# Models pass every keyword of theirs on to their layers. These do not bear on attention.
 _WITHOUT_EFFECT = frozenset(
     {
         # What the mask and the positions say already.
@@ -22,7 +27,7 @@ _WITHOUT_EFFECT = frozenset(
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
         # For the embeddings, the cache, the head and the loss.
         *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping"),
-        *("image_sizes",),
+        *("input_ids", "pixel_values", "image_sizes", "image_grid_thw", "video_grid_thw"),
         *("use_cache", "logits_to_keep", "labels", "shift_labels", "num_items_in_batch"),
         *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
     }
@@ -50,15 +55,18 @@ def forward(
     causal = attention_mask is None and (flag is None or flag) and q_len > 1
     causal = True if causal and not sees_all_without_mask(module) else False  # noqa: SIM210 - no SymBool
     in_doubt = causal and _doubted(type(module), flag)
-    if (
-        _keywords_need_eager(module, attention_mask, others)
-        or in_doubt
-        or _wants_weights(module, others)
-    ):
-        given = {"position_bias": position_bias, "softcap": softcap, "s_aux": s_aux, "sinks": sinks}
-        given |= {"is_causal": is_causal, "scaling": scaling, "dropout": dropout or None}
+    needs_eager = _keywords_need_eager(module, attention_mask, others)
+    if needs_eager or in_doubt or _wants_weights(module, others):
+        given: dict[str, Any] = {"position_bias": position_bias, "s_aux": s_aux, "sinks": sinks}
+        given |= {
+            "softcap": softcap,
+            "is_causal": is_causal,
+            "scaling": scaling,
+            "dropout": dropout,
+        }
         others |= {name: option for name, option in given.items() if option is not None}
-        return _eager(module, query, key, value, attention_mask, others)
+        mask = _for_eager(attention_mask, causal and not in_doubt, query, kv_len)
+        return _eager(module, query, key, value, mask, others)
     pattern, bias = _split(attention_mask, causal, q_len, kv_len)
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
@@ -130,13 +138,14 @@ def _keywords_need_eager(
     """Whether only the layer's eager function can apply them. Raises if not even that can."""
     needed = False
     for name, option in keywords.items():
-        if option is None or name in _WITHOUT_EFFECT:
+        if option is None or name == "output_attentions":
             continue
         # Sparse models make a mask of the keys that they select, and pass the selection too.
-        if name == "indices" and mask is not None and pattern_of(mask) is None:
-            continue
+        in_mask = name == "indices" and mask is not None and pattern_of(mask) is None
         if _eager_reads(type(module), name):
             needed = True
+        elif name in _WITHOUT_EFFECT or in_mask:
+            continue
         elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(option)):
             raise Refusal(
                 f"{type(module).__name__} passes the tensor `{name}`, whose meaning is unknown",
@@ -147,11 +156,7 @@ def _keywords_need_eager(
 
 @torch.compiler.assume_constant_result
 def _eager_reads(layer: type, name: str) -> bool:
-    if (function := eager_function(layer)) is None:
-        return False
-    code = inspect.unwrap(function).__code__
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    if name not in parameters and name not in code.co_consts:
+    if name not in eager_keywords(layer):
         return False
     message = f"{layer.__name__} passes `{name}`, so its eager attention runs and no kernel does"
     warnings.warn(f"attention-tuner: {message}", RuntimeWarning, stacklevel=1)
@@ -179,6 +184,14 @@ def _wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _for_eager(mask: Tensor | None, causal: bool, query: Tensor, kv_len: int) -> Tensor | None:
+    """An eager function knows neither boolean masks nor `is_causal`."""
+    if not causal and (mask is None or mask.dtype != torch.bool):
+        return mask
+    pattern, _ = _split(mask, causal, query.shape[2], kv_len)
+    return _hide(query.new_zeros(()), pattern, query, kv_len)
 
 
 def _eager(

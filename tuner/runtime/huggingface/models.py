@@ -1,5 +1,6 @@
 """What happens when a model chooses the name, and what can be learned from its code."""
 
+import dis
 import functools
 import inspect
 import re
@@ -11,6 +12,7 @@ from typing import Any
 
 import transformers
 from packaging.version import Version
+from torch.utils._pytree import tree_leaves
 
 NAME = "tuner"
 OLDEST_TRANSFORMERS = (5, 4)
@@ -83,6 +85,17 @@ def eager_function(layer: type) -> Callable[..., Any] | None:
         if functions := set(filter(inspect.isfunction, named)):
             return functions.pop() if len(functions) == 1 else None
     return None
+
+
+@functools.cache
+def eager_keywords(layer: type) -> frozenset[str]:
+    """What a layer's eager function reads: parameters that it uses, and keys of its `**kwargs`."""
+    if (function := eager_function(layer)) is None:
+        return frozenset()
+    code = inspect.unwrap(function).__code__
+    used = tree_leaves([instruction.argval for instruction in dis.get_instructions(code)])
+    offered = {*inspect.signature(function).parameters, *code.co_consts}
+    return frozenset(name for name in used if isinstance(name, str) and name in offered)
 
 
 @functools.cache
