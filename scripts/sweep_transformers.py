@@ -192,8 +192,15 @@ class Reference:
             parameter.mul_(1 + 1e-6 * torch.randn_like(parameter))
         return all(_agree(_run(use, twin), expected) for use, expected in self.cases.values())
 
-    def default_gives(self, results: list[torch.Tensor], use: Use) -> bool:
-        return _agree(results, _run(use, self.twin(None)))
+    def excuses(self, name: str, actual: list[torch.Tensor], boolean_mask: bool) -> bool:
+        """Where eager's result has no meaning, the default implementation's is the right one.
+
+        Eager adds a model's own boolean mask to the scores, and so hides nothing.
+        """
+        if boolean_mask and name == "weights":  # the default gives none
+            return len(actual) == len(self.cases[name][1])
+        meaningless = boolean_mask or self.reads_padding(name)
+        return meaningless and _agree(actual, _run(self.cases[name][0], self.twin(None)))
 
     def twin(self, implementation: str | None) -> PreTrainedModel:
         model = tiny_models.build(type(self.model), self.config, implementation)
@@ -207,11 +214,7 @@ class Reference:
         """
         use, expected = self.cases[name]
         inputs = use.keywords["inputs"]
-        if (
-            not name.startswith("left")
-            or "input_ids" not in inputs
-            or not self.model.can_generate()
-        ):
+        if not name.startswith("left") or "input_ids" not in inputs:
             return False
         ids = inputs["input_ids"].clone()
         ids[0, :PADDING] = 3
@@ -226,10 +229,7 @@ class Reference:
             with _intercepted(implementation) as calls:
                 for name, (use, expected) in self.cases.items():
                     actual = _run(use, ours)
-                    if _agree(actual, expected) or self.reads_padding(name):
-                        continue
-                    # Eager adds a model's own boolean mask to the scores, and so hides nothing.
-                    if not (any(calls) and (name == "weights" or self.default_gives(actual, use))):
+                    if not (_agree(actual, expected) or self.excuses(name, actual, any(calls))):
                         return found(Outcome.WRONG, f"{name}: differs from eager")
         except huggingface.Refusal as error:
             return found(Outcome.REFUSED, f"{name}: {_line(error)}")
