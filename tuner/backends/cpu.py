@@ -1,10 +1,13 @@
 """The CPU: its facts, and loading, calling and timing shared libraries."""
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +23,15 @@ from tuner.core.device import Device
 _AVX2 = {"avx2", "fma", "f16c", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2}
+_OMP_PAUSE_SOFT = 1
+
+
+class _Thread(threading.local):
+    starts_threads = False
+
+
+_this_thread = _Thread()
+_loads = itertools.count(1)
 
 
 class CpuBackend:
@@ -28,14 +40,16 @@ class CpuBackend:
         self.torch_device = torch.device("cpu")
 
     def load(self, code: bytes) -> ctypes.CDLL:
-        # A file in memory needs no writable folder. It stays open, because the loader would take
-        # a later file with the same number for this one.
-        descriptor = os.memfd_create("attention-kernel")
-        with os.fdopen(descriptor, "wb", closefd=False) as file:
+        # A file in memory needs no writable folder. The loader knows a library by its path, and
+        # descriptors' numbers come round again, so each load spells the path in a way of its own.
+        detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+        with os.fdopen(os.memfd_create("attention-kernel"), "wb") as file:
             file.write(code)
-        return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            file.flush()
+            return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
 
     def prepare(self, module: ctypes.CDLL, plan: Plan, arguments: Arguments) -> Launcher:
+        _this_thread.starts_threads |= self.device.multiprocessors > 1
         launches = [
             (ctypes.cast(module[launch.entry], ctypes.c_void_p).value or 0, launch.threads)
             for launch in plan.launches
@@ -66,6 +80,19 @@ class CpuBackend:
 
     def free_bytes(self) -> int:
         return 1024 * int(_field("/proc/meminfo", "MemAvailable").split()[0])
+
+
+def _end_openmp_threads() -> None:
+    """A fork would wait for ever for those that our kernels and their check have started.
+
+    GNU OpenMP keeps a pool for each calling thread, and starts it again on demand.
+    """
+    if _this_thread.starts_threads:
+        with contextlib.suppress(OSError, AttributeError):  # another OpenMP, or one before GCC 9
+            ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_end_openmp_threads)
 
 
 @functools.cache

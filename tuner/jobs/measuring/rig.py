@@ -19,8 +19,7 @@ from tuner.store.records import Ceilings
 # The worker has its own watchdog, set by the device's speed. These are for a driver that is stuck.
 _SET_UP_S = 900
 _LAST_RESORT_S = 24 * 3600
-_WATCHDOG = str(signal.strsignal(signal.SIGALRM))  # what a worker that it ended has died of
-_MOST_BINARIES = 700  # every kernel stays loaded, and on a CPU each holds a file open
+_MOST_BINARIES = 700  # every kernel stays loaded
 
 
 class Rig:
@@ -30,7 +29,7 @@ class Rig:
         # The threads in use are part of a CPU's identity, so the application's choice carries over.
         torch = sys.modules.get("torch")
         self._arguments = (device_name, torch.get_num_threads() if torch else None)
-        self._child = Child(_worker, *self._arguments, True)
+        self._child = self._start_worker(first=True)
         self._ceilings: dict[str, Ceilings] = {}
         self._wanted: tuple[Problem, Mapping[str, Family]] | None = None
         self._is_staged = False
@@ -64,7 +63,8 @@ class Rig:
             return self._child.call(method, *arguments, timeout_s=_LAST_RESORT_S)
         except (ChildDied, RuntimeError, ValueError) as error:
             self.renew()
-            if isinstance(error, ChildTimeout) or _WATCHDOG in str(error):
+            by_watchdog = isinstance(error, ChildDied) and error.signal_number == signal.SIGALRM
+            if by_watchdog or isinstance(error, ChildTimeout):
                 raise Rejected("timeout", "it did not return within its deadline") from None
             cause = f"its worker {error}" if isinstance(error, ChildDied) else str(error)
             raise Rejected("crashed", cause.partition("\n")[0]) from None
@@ -77,7 +77,7 @@ class Rig:
 
     def renew(self) -> None:
         self._child.close()
-        self._child = Child(_worker, *self._arguments, False)
+        self._child = self._start_worker(first=False)
         self._is_staged = False
         self._binaries.clear()
         self.epoch += 1
@@ -88,6 +88,9 @@ class Rig:
     def __exit__(self, *_: object) -> None:
         self.builder.close()
         self._child.close()
+
+    def _start_worker(self, first: bool) -> Child:
+        return Child(_worker, *self._arguments, first, own_temporary_folder=True)
 
     def _set_up(self, method: str, *arguments: object) -> Any:
         try:
