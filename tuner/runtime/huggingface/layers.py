@@ -56,7 +56,7 @@ def forward(
     causal = True if causal and not sees_all_without_mask(module) else False  # noqa: SIM210 - no SymBool
     in_doubt = causal and _doubted(type(module), flag)
     needs_eager = _keywords_need_eager(module, attention_mask, others)
-    if needs_eager or in_doubt or _wants_weights(module, others):
+    if needs_eager or in_doubt or _wants_weights(type(module), others):
         given: dict[str, Any] = {"position_bias": position_bias, "s_aux": s_aux, "sinks": sinks}
         given |= {
             "softcap": softcap,
@@ -163,7 +163,7 @@ def _eager_reads(layer: type, name: str) -> bool:
     return True
 
 
-def _wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
+def _wants_weights(layer: type, keywords: dict[str, Any]) -> bool:
     """Not every model passes `output_attentions` down to its attention function."""
     if keywords.get("output_attentions"):
         return True
@@ -179,7 +179,7 @@ def _wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
         if "output_attentions" in variables:
             return bool(frame.f_locals.get("output_attentions"))
         # Where only "eager" was thought of, weights are taken for granted.
-        eager_only = "kwargs" in variables and not knows_other_attention(type(module))
+        eager_only = "kwargs" in variables and not knows_other_attention(layer)
         if eager_only and frame.f_locals.get("kwargs", {}).get("output_attentions"):
             return True
         frame = frame.f_back
@@ -202,6 +202,7 @@ def _eager(
     mask: Tensor | None,
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
-    if (function := eager_function(type(module))) is None:
-        raise Refusal(f"output_attentions needs weights, which {type(module).__name__} cannot give")
+    layer: type = type(module)
+    if (function := eager_function(layer)) is None:
+        raise Refusal(f"output_attentions needs weights, which {layer.__name__} cannot give")
     return function(module, query, key, value, mask, **keywords)

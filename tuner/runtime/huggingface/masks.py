@@ -187,7 +187,7 @@ def _pattern(**arguments: Any) -> Pattern:
         and _may_wait(arguments["device"])
         and (bidirectional or _is_band(function, window))
     )
-    padding_only = {"mask_function": _every_key} if banded else {}
+    padding_only: dict[str, Any] = {"mask_function": _every_key} if banded else {}
     visible = masking_utils.sdpa_mask(**arguments | padding_only)
     if visible is None:  # nothing is padded, and a prompt starts at the first key
         if arguments.get("allow_is_causal_skip", True) and q_len > 1:
