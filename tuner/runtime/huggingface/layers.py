@@ -1,0 +1,208 @@
+"""The attention function that a model's layers call."""
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_leaves
+from transformers.utils import output_capturing
+
+from tuner.runtime.dispatch import attention
+from tuner.runtime.huggingface.masks import LazyMask, Pattern, pattern_of, sees_all_without_mask
+from tuner.runtime.huggingface.models import (
+    Refusal,
+    eager_function,
+    eager_keywords,
+    knows_other_attention,
+)
+
+# Models pass every keyword of theirs on to their layers. These do not bear on attention.
+_WITHOUT_EFFECT = frozenset(
+    {
+        # What the mask and the positions say already.
+        *("sliding_window", "position_ids", "cache_position", "seq_idx"),
+        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+        # For the embeddings, the cache, the head and the loss.
+        *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping"),
+        *("input_ids", "pixel_values", "image_sizes", "image_grid_thw", "video_grid_thw"),
+        *("use_cache", "logits_to_keep", "labels", "shift_labels", "num_items_in_batch"),
+        *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
+    }
+)
+
+
+def forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    flag = getattr(module, "is_causal", None) if is_causal is None else is_causal
+    q_len, kv_len = query.shape[2], key.shape[2]
+    # A layer without a mask and without the flag is causal, as Transformers reads it.
+    causal = attention_mask is None and (flag is None or flag) and q_len > 1
+    causal = True if causal and not sees_all_without_mask(module) else False  # noqa: SIM210 - no SymBool
+    in_doubt = causal and _doubted(type(module), flag)
+    needs_eager = _keywords_need_eager(module, attention_mask, others)
+    if needs_eager or in_doubt or _wants_weights(type(module), others):
+        given: dict[str, Any] = {"position_bias": position_bias, "s_aux": s_aux, "sinks": sinks}
+        given |= {
+            "softcap": softcap,
+            "is_causal": is_causal,
+            "scaling": scaling,
+            "dropout": dropout,
+        }
+        others |= {name: option for name, option in given.items() if option is not None}
+        mask = _for_eager(attention_mask, causal and not in_doubt, query, kv_len)
+        return _eager(module, query, key, value, mask, others)
+    pattern, bias = _split(attention_mask, causal, q_len, kv_len)
+    if position_bias is not None:
+        bias = position_bias if bias is None else position_bias + bias
+    if bias is not None:
+        pattern, mask = Pattern(kv_len), _hide(bias, pattern, query, kv_len)
+    else:
+        mask = pattern.visible
+    if pattern.kv_len < kv_len:
+        key, value = key[:, :, : pattern.kv_len], value[:, :, : pattern.kv_len]
+    sink = _sink(module, s_aux, sinks)
+    output = attention(
+        *(query, key, value, mask, dropout, pattern.causal),
+        scale=scaling,
+        enable_gqa=True,
+        align="bottom_right" if pattern.causal and q_len < pattern.kv_len else "top_left",
+        window=None if pattern.window_left is None else (pattern.window_left, None),
+        softcap=softcap,
+        return_lse=sink is not None,
+    )
+    if sink is not None:  # a sink is one more score, whose value is 0
+        output, lse = output
+        output = output * torch.sigmoid(lse[..., None] - sink).to(output.dtype)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _split(
+    mask: Tensor | None, causal: bool, q_len: int, kv_len: int
+) -> tuple[Pattern, Tensor | None]:
+    """The mask as the keys that are seen and what is added to their scores."""
+    if mask is None:
+        return Pattern(min(q_len, kv_len), causal=True) if causal else Pattern(kv_len), None
+    if (pattern := pattern_of(mask)) and mask.shape[2:] == (q_len, kv_len):
+        return pattern, None
+    if isinstance(mask, LazyMask):
+        mask = mask.dense()
+    return (Pattern(kv_len, mask), None) if mask.dtype == torch.bool else (Pattern(kv_len), mask)
+
+
+def _hide(bias: Tensor, pattern: Pattern, query: Tensor, kv_len: int) -> Tensor:
+    if bias.dtype not in (query.dtype, torch.float32):
+        bias = bias.float()
+    if pattern.visible is None and not pattern.causal and pattern.kv_len == kv_len:
+        return bias
+    seen = pattern.as_boolean(query.shape[2], kv_len, query.device)
+    return torch.where(seen, bias, max(torch.finfo(t.dtype).min for t in (bias, query)))
+
+
+def _sink(module: torch.nn.Module, s_aux: Tensor | None, sinks: Tensor | None) -> Tensor | None:
+    """One score for each head or for each query, to broadcast to [batch, heads, q_len, 1]."""
+    sink = sinks if s_aux is None else s_aux
+    if sink is None:
+        return None
+    if sink.ndim == 1:
+        return sink[:, None, None]
+    if sink.ndim == 4 and sink.shape[3] == 1:
+        return sink
+    raise Refusal(f"{type(module).__name__} passes sinks of shape {list(sink.shape)}")
+
+
+@torch.compiler.assume_constant_result
+def _doubted(layer: type, flag: bool | None) -> bool:
+    """Eager attention never reads `is_causal`, so where nothing else does, it may be wrong."""
+    return eager_function(layer) is not None and (flag is None or not knows_other_attention(layer))
+
+
+def _keywords_need_eager(
+    module: torch.nn.Module, mask: Tensor | None, keywords: dict[str, Any]
+) -> bool:
+    """Whether only the layer's eager function can apply them. Raises if not even that can."""
+    needed = False
+    for name, option in keywords.items():
+        if option is None or name == "output_attentions":
+            continue
+        # Sparse models make a mask of the keys that they select, and pass the selection too.
+        in_mask = name == "indices" and mask is not None and pattern_of(mask) is None
+        if _eager_reads(type(module), name):
+            needed = True
+        elif name in _WITHOUT_EFFECT or in_mask:
+            continue
+        elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(option)):
+            raise Refusal(
+                f"{type(module).__name__} passes the tensor `{name}`, whose meaning is unknown",
+                'Use attn_implementation="eager", or leave it out if it comes from your call',
+            )
+    return needed
+
+
+@torch.compiler.assume_constant_result
+def _eager_reads(layer: type, name: str) -> bool:
+    if name not in eager_keywords(layer):
+        return False
+    message = f"{layer.__name__} passes `{name}`, so its eager attention runs and no kernel does"
+    warnings.warn(f"attention-tuner: {message}", RuntimeWarning, stacklevel=1)
+    return True
+
+
+def _wants_weights(layer: type, keywords: dict[str, Any]) -> bool:
+    """Not every model passes `output_attentions` down to its attention function."""
+    if keywords.get("output_attentions"):
+        return True
+    # Newer ones have hooks collect what the layers return.
+    collector = output_capturing._active_collector
+    collected = collector.global_var if is_compiling() else collector.get()
+    if any(name.endswith("attentions") for name in collected or ()):
+        return True
+    # Older ones hand it from one `forward` to the next, and stop short.
+    frame = None if is_compiling() else inspect.currentframe()
+    while frame is not None:
+        variables = frame.f_code.co_varnames if frame.f_code.co_name == "forward" else ()
+        if "output_attentions" in variables:
+            return bool(frame.f_locals.get("output_attentions"))
+        # Where only "eager" was thought of, weights are taken for granted.
+        eager_only = "kwargs" in variables and not knows_other_attention(layer)
+        if eager_only and frame.f_locals.get("kwargs", {}).get("output_attentions"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _for_eager(mask: Tensor | None, causal: bool, query: Tensor, kv_len: int) -> Tensor | None:
+    """An eager function knows neither boolean masks nor `is_causal`."""
+    if not causal and (mask is None or mask.dtype != torch.bool):
+        return mask
+    pattern, _ = _split(mask, causal, query.shape[2], kv_len)
+    return _hide(query.new_zeros(()), pattern, query, kv_len)
+
+
+def _eager(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    keywords: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    layer: type = type(module)
+    if (function := eager_function(layer)) is None:
+        raise Refusal(f"output_attentions needs weights, which {layer.__name__} cannot give")
+    return function(module, query, key, value, mask, **keywords)
