@@ -46,6 +46,7 @@ STATES = {
     "sys.path without us": "sys.path[:] = [p for p in sys.path if 'lib/python' in p]",
     "shadowing modules": SHADOWS,
     "Python's variables": "os.environ.update(PYTHONHOME='/absent', PYTHONINSPECT='1')",
+    "a Python built for old systems": "vars(os).pop('memfd_create', None)",
     "no PATH": "del os.environ['PATH']",
     "a deleted working folder": "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')",
     "a missing temporary folder": "os.environ['TMPDIR'] = '/absent'",

@@ -46,7 +46,7 @@ def plain_attention(
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
-        scores = softcap * (scores / softcap).tanh()
+        scores = softcap * (scores / (softcap * torch.ones_like(scores))).tanh()
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         scores = scores.where(attn_mask, -math.inf)
     elif attn_mask is not None:

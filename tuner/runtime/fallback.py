@@ -1,6 +1,7 @@
 """Any call in PyTorch's own operators, so with gradients, dropout, tracing and every dtype."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -168,8 +169,9 @@ def _unfused_rows(call: Call, start: int, stop: int) -> tuple[Tensor, Any]:
     dtype = torch.float64 if call.needs_float64 else lse_dtype
     query = call.query[..., start:stop, :].to(dtype)
     scores = _product(query, call.key.to(dtype).transpose(-2, -1), options.enable_gqa) * call.scale
-    if options.softcap is not None:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
+    if (cap := options.softcap) is not None:
+        # On a GPU PyTorch multiplies by a number's reciprocal, which is infinite for a subnormal.
+        scores = cap * torch.tanh(scores / (cap + sys.float_info.min))
     scores = scores + _bias_rows(call, start, stop, dtype)
     # A row that sees no key gets finite scores first, or its gradient would be NaN.
     blind = (scores == -math.inf).all(-1, keepdim=True)
