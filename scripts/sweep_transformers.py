@@ -57,6 +57,7 @@ class Finding:
     architecture: str
     outcome: Outcome
     detail: str
+    numeric: bool = False  # wrong in its values, and not by an exception
 
 
 def prompt(model: PreTrainedModel, inputs: Inputs) -> list[torch.Tensor]:
@@ -197,8 +198,10 @@ class Reference:
 
         Eager adds a model's own boolean mask to the scores, and so hides nothing.
         """
-        if boolean_mask and name == "weights":  # the default gives none
-            return len(actual) == len(self.cases[name][1])
+        if boolean_mask and name == "weights":  # the default gives none, but gives all the rest
+            rest = _run(self.cases["unpadded prompt"][0], self.twin(None))
+            found = all(any(_agree([ours], [theirs]) for ours in actual) for theirs in rest)
+            return found and len(actual) == len(self.cases[name][1])
         meaningless = boolean_mask or self.reads_padding(name)
         return meaningless and _agree(actual, _run(self.cases[name][0], self.twin(None)))
 
@@ -230,7 +233,7 @@ class Reference:
                 for name, (use, expected) in self.cases.items():
                     actual = _run(use, ours)
                     if not (_agree(actual, expected) or self.excuses(name, actual, any(calls))):
-                        return found(Outcome.WRONG, f"{name}: differs from eager")
+                        return found(Outcome.WRONG, f"{name}: differs from eager", numeric=True)
         except huggingface.Refusal as error:
             return found(Outcome.REFUSED, f"{name}: {_line(error)}")
         except Exception as error:
@@ -252,7 +255,7 @@ def examine(architecture: str, on_built: Callable[[], object] = lambda: None) ->
             return Finding(architecture, Outcome.NOT_BUILDABLE, _line(error))
         on_built()
         finding = reference.judge()
-        if finding.outcome is not Outcome.WRONG or reference.is_stable():
+        if not finding.numeric or reference.is_stable():
             return finding
     return Finding(architecture, Outcome.NOT_BUILDABLE, "rounding alone changes eager's result")
 

@@ -20,14 +20,20 @@ def stand_in(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "variables",
-    [{}, {"HOME": "relative"}, {"HOME": "/" + "x" * 300}, {"TUNER_CACHE": "~/cache"}],
-    ids=["none", "relative", "cannot be entered", "named with a tilde"],
+    [{}, {"HOME": "relative"}, {"HOME": "/" + "x" * 300}],
+    ids=["none", "relative", "cannot be entered"],
 )
 def test_a_private_temporary_folder_stands_in_for_a_home(variables, stand_in, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert (cache_folder(), results_folder()) == (stand_in / "cache", stand_in / "results")
     assert stand_in.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_named_folder_is_not_replaced_silently(stand_in, monkeypatch):
+    monkeypatch.setenv("TUNER_RESULTS", "~/results")
+    with pytest.warns(RuntimeWarning, match="TUNER_RESULTS='~/results' leads nowhere"):
+        assert results_folder() == stand_in / "results"
 
 
 def test_a_stand_in_that_others_can_write_is_not_used(stand_in):

@@ -64,6 +64,14 @@ def test_a_learnt_scale_and_a_numpy_dropout_compile(device):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_an_unknown_kernel_is_a_value_error_when_compiled(needs_gradient):
+    tensors = [tensor.requires_grad_(needs_gradient) for tensor in qkv()]
+    assert_right(compiled(tuner.attention)(*tensors, kernel="own").detach(), *qkv())
+    with pytest.raises(ValueError, match="unknown kernel 'hoper'"):
+        torch.compile(tuner.attention, backend="aot_eager")(*tensors, kernel="hoper")
+
+
 @pytest.mark.parametrize("options", [{"scale": 10**400}, {"softcap": torch.tensor(-1.0)}])
 def test_a_malformed_call_is_a_value_error_when_compiled(options):
     with pytest.raises(ValueError, match="must be"):

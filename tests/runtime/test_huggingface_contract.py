@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import repeat_kv
 
 import tuner
+from tests.runtime.remote_code import HotAttention
 from tests.runtime.test_huggingface import SMALL, generated_logits, pretrained, small
 from tuner.core.workload import read_workload
 from tuner.runtime import huggingface
@@ -33,18 +34,19 @@ def eager_attention_forward(module, query, key, value, mask, scaling, gain=1.0, 
 class NewAttention(torch.nn.Module):
     """A layer that Transformers does not have, in a model that claims to support "sdpa"."""
 
-    is_causal = True
+    is_causal = _supports_sdpa = True
 
     def __init__(self, llama, treat_mask, keywords):
         super().__init__()
         self.llama, self.treat_mask, self.keywords = llama, treat_mask, keywords
+        self.config = llama.config
 
     def forward(self, hidden_states, attention_mask, **_):
         query, key, value = (
             project(hidden_states).unflatten(-1, (-1, 64)).transpose(1, 2)
             for project in (self.llama.q_proj, self.llama.k_proj, self.llama.v_proj)
         )
-        name = self.llama.config._attn_implementation
+        name = self.config._attn_implementation
         function = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention_forward)
         tensors = query, repeat_kv(key, 2), repeat_kv(value, 2), self.treat_mask(attention_mask)
         output, weights = function(self, *tensors, scaling=0.125, **self.keywords)
@@ -96,6 +98,13 @@ def test_a_layer_may_do_anything_with_its_mask(treat_mask):
 def test_a_keyword_that_the_eager_function_reads_is_applied(keywords):
     with pytest.warns(RuntimeWarning, match=f"NewAttention passes `{next(iter(keywords))}`"):
         assert_as_eager(*new_model(**keywords))
+
+
+def test_a_function_that_nothing_vouches_for_runs_as_it_is():
+    model, batch = small(transformers.LlamaConfig(**SMALL, use_cache=False), "cpu")
+    model.model.layers[0].self_attn = HotAttention(model.config)
+    with pytest.warns(RuntimeWarning, match="HotAttention has its own function"):
+        assert_as_eager(model, batch)
 
 
 @pytest.mark.parametrize(

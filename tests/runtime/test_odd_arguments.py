@@ -128,7 +128,17 @@ def test_a_learnt_number_gets_its_gradient(device, name, start):
     assert math.isclose(ours, expected, rel_tol=1e-4, abs_tol=1e-9)
 
 
-@pytest.mark.parametrize("function", [tuner.preload, lambda path: tuner.record(path).__enter__()])
-def test_a_path_of_another_type_is_refused(function):
-    with pytest.raises(UsageError, match="must be a str or a Path, not NoneType"):
-        function(None)
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, 3e4), (torch.bfloat16, 0.1767)])
+def test_a_learnt_scale_is_not_applied_in_16_bits(device, dtype, scale):
+    tensors = [*(4 * t for t in qkv(device=device, dtype=dtype)), normal(19, 19).to(device, dtype)]
+    learnt = torch.tensor(scale, device=device, requires_grad=True)
+    assert_right(tuner.attention(*tensors, scale=learnt).detach(), *tensors, scale=scale)
+
+
+@pytest.mark.parametrize("path", [None, 3, "x" * 5000, "~no-such-user/a\0.csv"])
+@pytest.mark.parametrize(
+    "function", [tuner.preload, tuner.use, lambda path: tuner.record(path).__enter__()]
+)
+def test_an_impossible_path_is_refused(function, path):
+    with pytest.raises(UsageError, match=r"must be a str or a Path|cannot"):
+        function(path)

@@ -35,8 +35,10 @@ SAMPLE |= {"minimax_m3_vl_text": Outcome.REFUSED, "layoutlmv2": Outcome.NOT_BUIL
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("architecture", [name for name in SAMPLE if name in CONFIG_MAPPING_NAMES])
+@pytest.mark.parametrize("architecture", SAMPLE)
 def test_an_architecture_gives_eagers_result_or_is_refused(architecture):
+    if architecture not in CONFIG_MAPPING_NAMES:
+        pytest.skip("the installed Transformers lacks it")
     finding = examine(architecture)
     assert finding.outcome is SAMPLE[architecture], finding.detail
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import stat
+import warnings
 from pathlib import Path
 
 _APPLICATION = "attention-tuner"
@@ -28,15 +29,20 @@ def _users_folder(variable: str, usual: str, name: str) -> Path:
     import platformdirs  # slow to import, and of no use to a compiler child
 
     # A container's user may have no home folder, or another user's, which it may not enter.
+    chosen = os.environ.get(variable)
     with contextlib.suppress(RuntimeError, OSError):
-        if chosen := os.environ.get(variable):
+        if chosen:
             return _anchored(Path(chosen).expanduser())
         folder: Path = getattr(platformdirs, usual)(_APPLICATION)
         if folder.is_absolute():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 folder.stat()
             return folder
-    return _stand_in_home() / name
+    folder = _stand_in_home() / name
+    if chosen:
+        message = f"attention-tuner: {variable}={chosen!r} leads nowhere, so {folder} is used"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return folder
 
 
 @functools.cache

@@ -9,10 +9,11 @@ from typing import Any
 
 from tuner.core import forks
 from tuner.core.device import Device
-from tuner.core.text import printable
+from tuner.core.text import expanded, printable
 from tuner.families import NAMES, built_in
 from tuner.families.family import Family
 from tuner.families.user import read_kernel
+from tuner.runtime.errors import require_path
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
 
@@ -36,7 +37,7 @@ def use(*paths: str | os.PathLike[str]) -> None:
 
     The lookup files are read ahead of the usual ones, the latest first.
     """
-    named = [Path(path).expanduser() for path in paths]
+    named = [expanded(require_path("path", path)) for path in paths]
     kernels = [read_kernel(path) for path in named if path.suffix.lower() == ".toml"]
     files = [path.resolve() for path in named if path.suffix.lower() != ".toml"]
     for path in files:

@@ -11,6 +11,7 @@ from tuner.runtime import back_ends, modes
 from tuner.runtime.call import Call, Result
 from tuner.runtime.fallback import by_pytorch
 from tuner.runtime.options import Options, without_causal_bias
+from tuner.runtime.selection import require_kernel_name
 from tuner.runtime.serving import serve
 
 
@@ -22,6 +23,7 @@ def traced(
     call = Call.parse(query, key, value, mask, options)
     options = call.options
     if options.dropout_p or call.nested or call.needs_gradient or modes.mapping():
+        require_kernel_name(options.kernel)
         with torch.autocast(query.device.type, enabled=False):
             return by_pytorch(call)
     (scale, scale_tensor), (softcap, softcap_tensor) = (

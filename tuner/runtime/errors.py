@@ -34,4 +34,6 @@ def refusing_as_ours(function: Callable[_Arguments, _Result]) -> Callable[_Argum
 def require_path(name: str, path: object) -> str:
     if not isinstance(path, (str, os.PathLike)) or not isinstance(text := os.fspath(path), str):
         raise UsageError(f"{name} must be a str or a Path, not {type(path).__name__}")
+    if "\0" in text:
+        raise UsageError(f"{name} cannot hold a null character")
     return text

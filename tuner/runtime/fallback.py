@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -57,8 +57,7 @@ def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:
 
 def by_pytorch(call: Call) -> Result:
     if isinstance(scale := call.options.scale, Tensor) and _pytorch_copes(call):
-        # PyTorch's attention takes only a number.
-        call = replace(call, query=call.query * scale, options=replace(call.options, scale=1.0))
+        return _with_scaled_query(call, scale)
     if (attend := one_call(call, _is_grouped(call))) is not None:
         return attend(call.query, call.key, call.value, call.mask)
     if call.nested:
@@ -76,6 +75,16 @@ def by_pytorch(call: Call) -> Result:
         output = torch.cat([part[0] for part in parts], -2)
         lse = None if plain else torch.cat([part[1] for part in parts], -1)
     return (output, lse) if call.options.return_lse else output
+
+
+def _with_scaled_query(call: Call, scale: Tensor) -> Tensor:
+    """PyTorch's attention takes only a number. In 16 bits the product would round or overflow."""
+    wide = torch.promote_types(call.query.dtype, torch.float32)
+    query, key, value, mask = call.query, call.key, call.value, call.mask
+    mask = mask.to(wide) if mask is not None and mask.is_floating_point() else mask
+    options = replace(call.options, scale=1.0)
+    output = by_pytorch(Call(query.to(wide) * scale, key.to(wide), value.to(wide), mask, options))
+    return cast(Tensor, output).to(query.dtype)
 
 
 def _is_grouped(call: Call) -> bool:

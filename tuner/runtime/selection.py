@@ -71,12 +71,16 @@ class _NotLoaded(Exception):
     """The kernel that should serve would have to be loaded in the middle of a capture."""
 
 
+def require_kernel_name(wanted: str | None) -> None:
+    if wanted is not None and wanted not in (names := ("own", "torch", *catalog.family_names())):
+        raise unknown("kernel", wanted, names)
+
+
 @forks.delayed()
 def select(call: Call, inputs: Inputs | None) -> Selection:
     """`inputs` is None if the call has an obstacle."""
     wanted = call.options.kernel
-    if wanted is not None and wanted not in (names := ("own", "torch", *catalog.family_names())):
-        raise unknown("kernel", str(wanted), names)
+    require_kernel_name(wanted)
     if inputs is None:
         return Selection(lambda: ("unsupported", call.obstacle() or ""), lasting=False)
     if wanted in (None, "torch") and back_ends.only_math():
@@ -187,7 +191,7 @@ class _Selector:
             f"passing over the {choice.kernel} entry for {match.entry.problem} "
             f"in {match.file.path}: {kernel}"
         )
-        catalog.warn_once(printable(self._passed_over[-1]))
+        catalog.warn_once(self._passed_over[-1])
         return None
 
     def _starting_recipe(self, family: Family) -> Recipe | None:
@@ -203,8 +207,7 @@ class _Selector:
         if (recipe := self._starting_recipe(family)) is None:
             return "no config fits"
         if isinstance(kernel := self._load(recipe), str):
-            warning = f"passing over the default config of {family.name}: {kernel}"
-            catalog.warn_once(printable(warning))
+            catalog.warn_once(f"passing over the default config of {family.name}: {kernel}")
         return kernel
 
     def _declined(self, recipe: Recipe) -> str | None:

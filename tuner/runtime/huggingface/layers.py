@@ -55,7 +55,7 @@ def forward(
     causal = attention_mask is None and (flag is None or flag) and q_len > 1
     causal = True if causal and not sees_all_without_mask(module) else False  # noqa: SIM210 - no SymBool
     in_doubt = causal and _doubted(type(module), flag)
-    needs_eager = _keywords_need_eager(module, attention_mask, others)
+    needs_eager = _keywords_need_eager(module, attention_mask, others) or _unvouched(type(module))
     if needs_eager or in_doubt or _wants_weights(type(module), others):
         given: dict[str, Any] = {"position_bias": position_bias, "s_aux": s_aux, "sinks": sinks}
         given |= {
@@ -132,6 +132,17 @@ def _doubted(layer: type, flag: bool | None) -> bool:
     return eager_function(layer) is not None and (flag is None or not knows_other_attention(layer))
 
 
+@torch.compiler.assume_constant_result
+def _unvouched(layer: type) -> bool:
+    """An eager function from outside Transformers may compute anything."""
+    function = eager_function(layer)
+    if function is None or function.__module__.startswith("transformers."):
+        return False
+    if not (vouched := knows_other_attention(layer)):
+        _warn_of_eager(f"{layer.__name__} has its own function and does not claim _supports_sdpa")
+    return not vouched
+
+
 def _keywords_need_eager(
     module: torch.nn.Module, mask: Tensor | None, keywords: dict[str, Any]
 ) -> bool:
@@ -158,9 +169,13 @@ def _keywords_need_eager(
 def _eager_reads(layer: type, name: str) -> bool:
     if name not in eager_keywords(layer):
         return False
-    message = f"{layer.__name__} passes `{name}`, so its eager attention runs and no kernel does"
-    warnings.warn(f"attention-tuner: {message}", RuntimeWarning, stacklevel=1)
+    _warn_of_eager(f"{layer.__name__} passes `{name}`")
     return True
+
+
+def _warn_of_eager(reason: str) -> None:
+    message = f"attention-tuner: {reason}, so its eager attention runs and no kernel does"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _wants_weights(layer: type, keywords: dict[str, Any]) -> bool:
