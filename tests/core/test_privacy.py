@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tuner.core.privacy import Aliases, anonymous
+from tuner.core.privacy import Aliases, anonymous, excerpt
 
 HOME = "/srv/people/jo \u00e9"
 
@@ -25,6 +25,13 @@ def home(monkeypatch):
 )
 def test_the_home_is_hidden_however_it_is_spelt(text, shown):
     assert anonymous(text) == shown
+
+
+@pytest.mark.parametrize("from_end", [False, True])
+def test_no_cut_leaves_part_of_the_home(from_end):
+    for length in range(1000, 1040):
+        part = excerpt(f"{HOME}/a " * 1000, length, from_end)
+        assert set(part) == set("~/a ") and len(part) <= length
 
 
 def test_values_keep_apart_and_come_back_under_any_home(monkeypatch):

@@ -56,7 +56,9 @@ SAVED = {
     "title with dates and figures": "Run,2025-01-31,31.01.2025,1.5,2.5,3.5,7\n" + CLEAN,
     "title with a stray quote": '"Our shapes\n' + CLEAN,
     "wrapped name": CLEAN.replace("head_dim", '"Head\nDim"'),
-    "comments with quotes": CLEAN.replace("weight\n", 'weight\n# a,"b\n') + '# c,"d\n',
+    "comment with a quote": CLEAN.replace("weight\n", 'weight\n# a "b\n'),
+    "comment with a cell of two lines": CLEAN + '# a,"b\nc",,\n',
+    "full-width thousands": CLEAN.replace("2048", "\uff12\uff0c\uff10\uff14\uff18"),
     "comments in quotes": CLEAN + '"# one, two",,,\n"# 1","2","3","4"\n#note\n',
     "comment of two lines": CLEAN + '"# one\ntwo",,,\n',
     "full-width forms": CLEAN.replace("0.5", "\uff10\uff0e\uff15").replace("fp", "\uff46\uff50"),
@@ -104,6 +106,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name):
         (f'{HEADER},group\n1,2,3,4,"a\n5,6,7,8,b\n', "line 2: a quote is never closed"),
         (f'{HEADER},group\n1,2,3,4,"a\nb"\n1,2,x,4,c\n', "line 4: q_len 'x'"),
         (f"group,{HEADER}\na,1,2,3,4\nTotal,1,2,3,4\n", "line 3: this is a row of totals"),
+        (f"group,{HEADER}\nSubtotals:,1,2,3,4\n", "line 2: this is a row of totals"),
+        (f'{HEADER}\n# a,"b\n1,2,3,4\n# c,"d\n', "line 2: a quote is never closed"),
         (f"1.0,2.0,3.0,4.0\n{HEADER}\n1,2,3,8\n", "line 1: no header stands above this row"),
         (f"Title\n1;2;2.048;4;a\n{HEADER}\n1,2,3,8\n", "line 2: no header stands above this row"),
         (f"batch,heads,q_len\n1,2,3\n{HEADER}\n1,2,3,8\n", "line 1: the header lacks head_dim"),
@@ -162,7 +166,7 @@ def test_a_first_group_may_take_two_lines(read):
 
 @pytest.mark.parametrize("group", ["#", "# 1 model"])
 def test_quotes_tell_a_first_group_from_a_comment(read, group):
-    text = f'group,{HEADER}\n"{group}",1,2,3,4\n"# a note, in one cell",,\nb,1,2,3,8\n'
+    text = f'group,{HEADER}\n"{group}",1,2,3,4\n"# a note, in one cell",and another,\nb,1,2,3,8\n'
     assert [row.group for row in read(text)] == [group, "b"]
     with pytest.warns(RuntimeWarning, match=r"shapes.csv: each of the lines \[2\] is left out"):
         assert [row.group for row in read(text.replace('"', "", 2))] == ["b"]

@@ -211,6 +211,14 @@ def test_resume_keeps_and_reports_a_newer_entry(cut, has_its_folder):
     assert [job._winner(resumed, row.problem).config for row in rows] == [dict(OTHER)] * 2
 
 
+@pytest.mark.parametrize(("time_us", "kept"), [(5.0, OTHER), (11.0, OURS)])
+def test_of_two_runs_at_once_the_faster_entry_stays(time_us, kept):
+    slow = campaign()
+    finish(final(OTHER, time_us), workload="lc0")
+    assert stored(finish_rows(slow, [Row(PROBLEM)])) == [kept]
+    assert job._winner(slow, PROBLEM).config == dict(kept)
+
+
 def test_resume_keeps_a_faster_entry_that_was_merged_in_since():
     first = finish(final())
     (entry,) = read_lookup(first.lookup).entries

@@ -48,6 +48,17 @@ def test_a_folder_gets_every_problem_and_the_runs(tmp_path, results):
     assert (results / "runs" / "r1" / "report.md").read_text() == "evidence"
 
 
+@pytest.mark.parametrize(("later", "kept"), [("a\nb\n", "a\nb\n"), ("c\nd\n", "a\n")])
+def test_a_run_is_copied_again_if_it_has_gone_on(tmp_path, later, kept):
+    source, out = tmp_path / "theirs", tmp_path / "out"
+    (source / "runs" / "r1").mkdir(parents=True)
+    for log, shapes in (("a\n", [CHESS]), (later, [CHESS, OTHER])):
+        write(source / "a.json", H100, *(entry(shape, run="r1") for shape in shapes))
+        (source / "runs" / "r1" / "finals.jsonl").write_text(log)
+        tune("merge", source, "--out", out)
+    assert [path.read_text() for path in out.glob("runs/*/finals.jsonl")] == [kept]
+
+
 def test_a_run_is_a_name_and_never_a_path(tmp_path):
     (tmp_path / "a" / "runs").mkdir(parents=True)
     (tmp_path / "a" / "private").mkdir()

@@ -59,7 +59,7 @@ def hostile(tmp_path_factory):
         config = Config({HOSTILE if n == "nthreads" else n: v for n, v in trial.config.items()})
         return replace(trial, config=config) if trial.kernel != "torch" else trial
 
-    row = replace(parse_shape("batch=2,heads=8,q_len=1000,head_dim=64"), group=HOSTILE)
+    row = replace(parse_shape("batch=2,heads=8,q_len=1000,head_dim=64"), group=HOSTILE + "\udce9")
     trials, final = runs.shape(row, 10, 40, kernel=HOSTILE)
     wrong = replace(trials[0], status="wrong", config=Config(mode=HOSTILE), reason=HOSTILE)
     final = replace(

@@ -19,6 +19,7 @@ from tuner.core.config import Config, Value
 from tuner.core.paths import shipped
 
 _CLUSTER = re.compile(r"(?<=--ray )\S+:\S+")  # another machine's name, which no list here holds
+_LONGEST_HOME = 512
 _STAND_IN = re.compile("~|USER|HOST")
 # These end in a letter, and yet a word begins after them: an escape, a URL's slash and a colour.
 _CODE = r"\\[nrt]|%2F|\[[0-9;]*m"
@@ -33,6 +34,15 @@ def anonymous(text: str, paths_only: bool = False) -> str:
     if any(name in text for name, _ in _names()):
         text = re.sub(r"\S+", lambda found: _unnamed(found[0], paths_only), text)
     return text
+
+
+def excerpt(text: str, length: int, from_end: bool = False) -> str:
+    """At most `length` characters, made anonymous first: half a home path would go unnoticed."""
+    reach = length + 8 * _LONGEST_HOME  # the text may be huge
+    part = anonymous(text[-reach:] if from_end else text[:reach])
+    if len(text) > reach:
+        part = part[_LONGEST_HOME:] if from_end else part[:-_LONGEST_HOME]
+    return part[-length:] if from_end else part[:length]
 
 
 class Aliases:

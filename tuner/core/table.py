@@ -15,6 +15,8 @@ _INVISIBLE = "\ufeff\u200b\x1a"  # left where files were joined or text was past
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '\u2019])\d{3}((?P=mark)\d{3})*")
 _WHOLE = re.compile(r"['+-]?\d+(([,.'\u2019\s]\d{3})*([,.]0*)?|([,.]\d+)?[eE]\+?\d+)")
+# The minus sign and full-width forms. Unicode's own normal form would also turn 10³ into 103.
+_PLAIN_FORMS = {0x2212: ord("-")} | {0xFEE0 + code: code for code in range(0x21, 0x7F)}
 
 Cells = dict[int, str]  # by position in the row, without the empty ones
 
@@ -37,7 +39,7 @@ def keyword(text: str) -> str:
 
 def number(text: str, separator: str = ",") -> float:
     """A finite number. Raises ValueError, whose text completes a sentence about the cell."""
-    text = re.sub(r"\s", " ", text).replace("\u2212", "-").replace("\uff0e", ".").removeprefix("'")
+    text = re.sub(r"\s", " ", text).translate(_PLAIN_FORMS).removeprefix("'")
     if grouped := _THOUSANDS.fullmatch(text):
         mark = grouped["mark"]
         # Files separated by commas come from places where a point marks the decimals.
@@ -101,18 +103,20 @@ class Table:
 
     def _next_row(self, label_is_first: bool) -> Cells:
         """Empty for a comment. A first cell such as `#1` or `#REF!` is data."""
-        line, lines, self.line = self._lines[self._taken], self._row_lines(), self._taken + 1
-        is_bare = line.lstrip().startswith("#")  # it ends with its line, whatever quotes it holds
-        cells = _cells([next(lines)] if is_bare else lines, mark := self.separator)
+        line, self.line = self._lines[self._taken], self._taken + 1
+        cells = _cells(self._row_lines(), mark := self.separator)
         # Between two stray quotes, rows would pass for the text of one cell.
         for text in cells.values() if self._taken > self.line else ():
             if not _WHOLE.fullmatch(text) and self._is_row(re.sub('["\n]', mark, text), mark):
                 raise UsageError("a quote is never closed")
         if not re.match("#" if len(cells) == 1 else r"#(\s|$)", cells.get(0, "")):
             return cells
-        if label_is_first and is_bare and self._is_row(line, self.separator):
-            self.doubtful.append(self.line)
-        return cells if label_is_first and not is_bare and len(cells) > 1 else {}
+        if label_is_first and any(map(_WHOLE.fullmatch, cells.values())):
+            if not line.lstrip().startswith("#"):  # quotes make it a label
+                return cells
+            if self._is_row(line, mark):
+                self.doubtful.append(self.line)
+        return {}
 
     def _row_lines(self) -> Iterator[str]:
         """A row takes as many of these as its cells in quotes need."""

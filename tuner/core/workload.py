@@ -127,7 +127,7 @@ def _rows(text: str, name: str) -> Iterator[Row]:
 
 
 def _row(cells: Mapping[str, str], separator: str = ",") -> Row:
-    if table.keyword(cells.get("group", "")).rstrip(":") in ("total", "sum", "grand_total"):
+    if re.fullmatch(r"(sum|(sub|grand_)?totals?):*", table.keyword(cells.get("group", ""))):
         raise UsageError("this is a row of totals, not a shape; remove it or rename its group")
     values = {}
     for name, text in cells.items():

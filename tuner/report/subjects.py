@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tuner.core.errors import UsageError
 from tuner.core.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.core.problem import Problem
+from tuner.core.text import printable
 from tuner.report.document import Cell, Code
 from tuner.search.statistics import is_gain
 from tuner.store.records import Contender, Final, Goal, Role, Trial
@@ -86,7 +87,7 @@ def subjects(run: Run) -> list[Tuned]:
         Tuned(
             number,
             rows[name].problem if rows else None,
-            rows[name].group if rows else "",
+            printable(rows[name].group) if rows else "",  # pandas takes no lone surrogate
             run.manifest.goal,
             tuple(trials[name]),
             finals.get(name, Final(problem=name)),

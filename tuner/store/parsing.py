@@ -22,7 +22,8 @@ def require_file(path: Path) -> None:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if is_special:
-        raise UsageError(f"cannot read {path}: it is not a regular file; move it away")
+        what = "a folder" if path.is_dir() else "not a regular file; move it away"
+        raise UsageError(f"cannot read {path}: it is {what}")
 
 
 def parse_json(text: str) -> Any:

@@ -9,10 +9,13 @@ from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import UsageError
+from tuner.core.limits import LOG_BYTES
 from tuner.core.problem import Problem
+from tuner.core.text import read_bytes
 from tuner.jobs.lookups.places import is_folder, named_files, run_folder
 from tuner.jobs.lookups.standing import entry_standing, is_faster
 from tuner.store.lookup import Entry, lookup_path, read_lookup, update_lookup
+from tuner.store.run import FINALS
 from tuner.store.tiers import LookupFile
 
 RULE = (
@@ -82,12 +85,23 @@ def _refuse_mixing(files: Sequence[LookupFile]) -> None:
 def _copy_run(entry: Entry, lookup: Path, out: Path) -> Path | None:
     """So that `show --check` and `reproduce` find the evidence beside the output too."""
     source, target = run_folder(lookup, entry), run_folder(out, entry)
-    if source is None or target is None or target.exists():
+    if source is None or target is None or source.is_symlink() or not source.is_dir():
         return None
-    if source.is_symlink() or not source.is_dir():
+    if target.exists() and not _goes_on(source / FINALS, target / FINALS):
         return None
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as draft:
         # Links stay links: following a stranger's would copy this user's files into a pull request.
-        Path(shutil.copytree(source, Path(draft, entry.run), symlinks=True)).rename(target)
+        copy = Path(shutil.copytree(source, Path(draft, entry.run), symlinks=True))
+        if target.exists():
+            target.rename(Path(draft, ".earlier"))
+        copy.rename(target)
     return target
+
+
+def _goes_on(log: Path, copy: Path) -> bool:
+    """Whether the run was resumed after the copy was made."""
+    if not (log.is_file() and copy.is_file()) or log.stat().st_size <= copy.stat().st_size:
+        return False
+    whole_lines = read_bytes(copy, LOG_BYTES).rpartition(b"\n")[0]
+    return read_bytes(log, LOG_BYTES).startswith(whole_lines)

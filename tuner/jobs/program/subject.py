@@ -17,6 +17,7 @@ from tuner.core.config import Config
 from tuner.core.cores import usable_cores
 from tuner.core.errors import TunerError
 from tuner.core.limits import LARGEST_FIGURE
+from tuner.core.privacy import excerpt
 from tuner.jobs.program.process import Ending, execute
 from tuner.jobs.program.recipe import Recipe, Step
 from tuner.search.subject import Rejected, Sampler, Subject
@@ -142,7 +143,7 @@ def _rejection(step: Step, ending: Ending) -> Rejected:
         status = ending.how
     lines = ending.output.strip().splitlines()
     errors = [line for line in lines if step == "build" and "error" in line.lower()]
-    clue = [line.strip()[:200] for line in errors[:1] or lines[-1:]]
+    clue = [excerpt(line.strip(), 200) for line in errors[:1] or lines[-1:]]
     return Rejected(status, ": ".join([f"the {step} {ending.cause}", *clue]))
 
 
@@ -159,9 +160,11 @@ def _metric(recipe: Recipe, output: str) -> float:
         if abs(value) < LARGEST_FIGURE:
             return value
     wanted = f"a finite number below {LARGEST_FIGURE}"
-    raise Rejected("implausible", f"the metric matched {texts[-1][:80]!r}, not {wanted}")
+    raise Rejected("implausible", f"the metric matched {excerpt(texts[-1], 80)!r}, not {wanted}")
 
 
 def _shortened(output: str) -> str:
     half = _KEPT_CHARACTERS // 2
-    return output if len(output) <= 2 * half else f"{output[:half]}\n[...]\n{output[-half:]}"
+    if len(output) <= 2 * half:
+        return output
+    return f"{excerpt(output, half)}\n[...]\n{excerpt(output, half, from_end=True)}"

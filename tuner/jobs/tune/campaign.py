@@ -67,6 +67,7 @@ class Campaign:
         self.folder = runs / self.manifest.id
         self._precedence = Precedence(runs, self.manifest, is_resumed=self.manifest.id != new.id)
         self._publisher = Publisher(request.folder, device, self._precedence.replaces)
+        self._precedence.at_start = dict(self._publisher.stored)
 
         same_model, relatives = shipped_entries(device, self._searched, progress.warn)
         # Ours would hide a shipped entry from the runtime, so that one has to be beaten too.

@@ -158,7 +158,7 @@ def _result(campaign: "Campaign", progress: Progress) -> Result:
     if kept := list(filter(campaign.is_outranked, problems)):
         progress.warn(
             f"{kept[0] if len(kept) == 1 else f'{len(kept)} problems'}: the lookup file keeps its "
-            "entry, which is newer than this run; tune without --resume to challenge it"
+            "entry, which is newer than this run; a new run would challenge it"
         )
     winners = [winner for problem in problems if (winner := _winner(campaign, problem))]
     return Result(campaign.folder, campaign.lookup, winners)

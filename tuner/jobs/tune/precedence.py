@@ -1,6 +1,7 @@
 """Whether a run's winner takes the place of the entry that its lookup file has for the problem."""
 
 import functools
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,13 +13,17 @@ from tuner.store.run import run_start
 
 
 class Precedence:
-    """A new run has the last word. A resumed one gives way to whatever has come since it began."""
+    """A run replaces the entries that it has met, and gives way to faster ones stored meanwhile.
+
+    A resumed run also gives way to whatever has come since it first began.
+    """
 
     def __init__(self, runs: Path, manifest: Manifest, is_resumed: bool) -> None:
         self._id, self._is_resumed = manifest.id, is_resumed
         self._start_of = functools.cache(functools.partial(run_start, runs))
         self._started = self._start_of(manifest.id) or datetime.now(UTC)
         self._met: dict[Problem, set[Candidate]] = {}
+        self.at_start: Mapping[Problem, Entry] = {}  # what the file held when this process read it
         self.outranked: set[Problem] = set()  # problems whose entry is newer than this run
 
     def note_earlier(self, problem: Problem, final: Final) -> None:
@@ -30,7 +35,8 @@ class Precedence:
             return False
         if old.run == self._id:  # it is of this very final, unless the logs have lost their end
             return new.problem not in self._met
-        if self._is_resumed and self._is_newer(old, new):
+        is_overtaken = old != self.at_start.get(new.problem) and old.time_us < new.time_us
+        if is_overtaken or (self._is_resumed and self._is_newer(old, new)):
             self.outranked.add(new.problem)
             return False
         return True
