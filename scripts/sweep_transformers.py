@@ -68,7 +68,16 @@ def prompt(model: PreTrainedModel, inputs: Inputs) -> list[torch.Tensor]:
     results = _tensors(result)
     if (mask := inputs.get("attention_mask")) is None:
         return results
-    return [each[mask.bool()] if each.shape[:2] == mask.shape else each for each in results]
+
+    def without_padding(each: torch.Tensor) -> torch.Tensor:
+        if each.shape[:2] == mask.shape:
+            return each[mask.bool()]
+        # Some models add a token at the end, or have fewer positions than their mask has.
+        if each.ndim == 3 and not mask[0, 0] and not model.config.is_encoder_decoder:
+            return each.flatten(0, 1)[PADDING:] if each.shape[1] > 2 * PADDING else each
+        return each
+
+    return list(map(without_padding, results))
 
 
 def generation(model: PreTrainedModel, inputs: Inputs, **options: Any) -> list[torch.Tensor]:
@@ -226,19 +235,22 @@ class Reference:
 
     @torch.no_grad()
     def judge(self, implementation: str = huggingface.NAME) -> Finding:
-        found, name = partial(Finding, self.architecture), "loading"
+        found, name, as_default = partial(Finding, self.architecture), "loading", []
         try:
             ours = self.twin(implementation)
             with _intercepted(implementation) as calls:
                 for name, (use, expected) in self.cases.items():
-                    actual = _run(use, ours)
-                    if not (_agree(actual, expected) or self.excuses(name, actual, any(calls))):
+                    if _agree(actual := _run(use, ours), expected):
+                        continue
+                    if not self.excuses(name, actual, any(calls)):
                         return found(Outcome.WRONG, f"{name}: differs from eager", numeric=True)
+                    as_default.append(name)
         except huggingface.Refusal as error:
             return found(Outcome.REFUSED, f"{name}: {_line(error)}")
         except Exception as error:
             return found(Outcome.WRONG, f"{name}: {_line(error)}")
         detail = f"{type(ours).__name__}: {', '.join(self.cases)}"
+        detail += f"; as the default and not as eager: {', '.join(as_default)}" * bool(as_default)
         if not calls:
             return found(Outcome.OWN_CODE, detail)
         with _intercepted(implementation, query_factor=PLANTED_FACTOR):

@@ -120,7 +120,9 @@ def test_an_unknown_tensor_is_refused(keywords):
 def test_what_tokenizers_and_trainers_pass_is_no_obstacle():
     model, batch = small(transformers.LlamaConfig(**SMALL), "cpu")
     ids = batch["input_ids"]
-    assert_as_eager(model, batch, token_type_ids=ids * 0, num_items_in_batch=torch.tensor(9))
+    assert_as_eager(
+        model, batch, token_type_ids=ids * 0, length=ids[:, 0], num_items_in_batch=torch.tensor(9)
+    )
 
 
 @pytest.mark.parametrize("asked_by", ["call", "config"])
@@ -217,6 +219,22 @@ def test_a_layer_compiles_by_itself(padded):
     expected = model(**batch, use_cache=False).logits
     model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(model(**batch, use_cache=False).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_a_compiled_model_takes_static_caches_of_several_lengths():
+    model, batch = small(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}), "cpu")
+    prompts = [{"input_ids": batch["input_ids"][:1, :length]} for length in (5, 9)]
+    options = {"max_new_tokens": 1, "cache_implementation": "static", "output_logits": True}
+
+    def logits():
+        model._cache = None
+        return [
+            model.generate(**p, **options, return_dict_in_generate=True).logits for p in prompts
+        ]
+
+    expected = logits()
+    model.forward = torch.compile(model.forward, dynamic=True)
+    torch.testing.assert_close(logits(), expected, atol=1e-4, rtol=0)
 
 
 def test_a_layer_that_reads_its_mask_compiles():

@@ -27,6 +27,7 @@ _WITHOUT_EFFECT = frozenset(
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
         # For the embeddings, the cache, the head and the loss.
         *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping"),
+        *("length", "overflow_to_sample_mapping", "overflowing_tokens", "num_truncated_tokens"),
         *("input_ids", "pixel_values", "image_sizes", "image_grid_thw", "video_grid_thw"),
         *("use_cache", "logits_to_keep", "labels", "shift_labels", "num_items_in_batch"),
         *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
@@ -98,11 +99,16 @@ def _split(
     """The mask as the keys that are seen and what is added to their scores."""
     if mask is None:
         return Pattern(min(q_len, kv_len), causal=True) if causal else Pattern(kv_len), None
-    if (pattern := pattern_of(mask)) and mask.shape[2:] == (q_len, kv_len):
+    if (pattern := pattern_of(mask)) and _is_of_size(mask, q_len, kv_len):
         return pattern, None
     if isinstance(mask, LazyMask):
         mask = mask.dense()
     return (Pattern(kv_len, mask), None) if mask.dtype == torch.bool else (Pattern(kv_len), mask)
+
+
+def _is_of_size(mask: Tensor, q_len: int, kv_len: int) -> bool:
+    """After an `==`, Inductor would read the lengths off a mask that its graph does not get."""
+    return q_len <= mask.shape[2] <= q_len and kv_len <= mask.shape[3] <= kv_len
 
 
 def _hide(bias: Tensor, pattern: Pattern, query: Tensor, kv_len: int) -> Tensor:
