@@ -30,8 +30,8 @@ import transformers
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from scripts import tiny_models
-from scripts.tiny_models import Inputs
+from scripts import tiny_inputs, tiny_models
+from scripts.tiny_inputs import Inputs
 from tuner.cli.output import json_option, print_json
 from tuner.runtime import huggingface
 
@@ -134,7 +134,7 @@ def _working_reference(architecture: str, gain: float) -> tuple[PreTrainedModel,
         except Exception as error:
             errors.append(error)
             continue
-        for inputs in tiny_models.guessed_inputs(model):
+        for inputs in tiny_inputs.guessed(model):
             try:
                 if (results := prompt(model, inputs)) and not any(r.isnan().any() for r in results):
                     return model, config, inputs

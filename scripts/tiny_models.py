@@ -1,7 +1,7 @@
-"""Builds any architecture of Transformers small, with random weights and inputs that it takes.
+"""Builds any architecture of Transformers small, with random weights.
 
-Sizes are found by the names that configs give them, and inputs by the names of `forward`'s
-parameters. Both are guesses, so each function yields several. `SETTINGS` has what no guess finds.
+Sizes are found by the names that configs give them. That is a guess, so `CUTS` has several ways to
+lower them. `SETTINGS` has what no guess finds.
 """
 
 import copy
@@ -19,9 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-Inputs = dict[str, Any]
-
-BATCH, LENGTH, VOCABULARY, MAX_PARAMETERS = 2, 20, 160, 130_000_000
+VOCABULARY, MAX_PARAMETERS = 160, 130_000_000
 TASKS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
 
 HEADS = r"(num_|n_)?((en|de)coder_)?(num_)?(attention_)?heads?"
@@ -29,7 +27,7 @@ WIDTH = r"hidden_size|d_model|n_embd|embed_dim|hidden_dim|dim|emb_dim"
 DEPTH = r"(.*_)?(layers|n_layer|depth)"
 CEILINGS = {
     r".*(intermediate|ffn|mlp|feed_?forward).*(size|dim)(_mlp)?|d_ff|dff|n_inner|d_inner": 64,
-    r".*vocab_size.*": VOCABULARY,
+    r".*vocab_size.*|.*group_vocab": VOCABULARY,
     r".*(experts_per_tok.*|top_k_experts|moe_top_?k|moe_k|top_k)": 2,
     r"(n|num|moe_num)_(local_|routed_)?experts|zero_expert_num": 4,
     r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace": 1,
@@ -44,9 +42,14 @@ CEILINGS = {
 UNSET = {"vocab_size": VOCABULARY, "num_experts_per_tok": 2, "n_routed_experts": 4}
 
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 128, "mamba_d_ssm": 512}
-_HALF_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+_ROTARY = {"rope_type": "default", "rope_theta": 1e4}
+_HALF_ROTARY = _ROTARY | {"partial_rotary_factor": 0.5}
 _GLM = {"rope_parameters": _HALF_ROTARY, "head_dim": 128}
 _TOKENS = {"vocabulary_map": {"<image>": 150, "<|extra_200|>": 151, "IMGIMGAZ": 152}}
+_IMAGE_TOKEN = {"image_token_index": 150}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 256, "budget": 8, "compress_ratio": 2}
+_ZAMBA = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
+_DETR = {"num_queries": 20, "decoder_in_channels": [64] * 3}
 # By model type, for the shrunk config. They mend defaults that do not run, or reach more code.
 SETTINGS: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"num_expert_group": 1},
@@ -63,8 +66,34 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "ministral": {"head_dim": 64},
     "nemotron": {"num_key_value_heads": 1},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY}},
+    "emu3_vqgan": {"base_channels": 32, "hidden_size": 128, "codebook_size": 8},
+    "gemma4_audio": {"subsampling_conv_channels": [80, 32]},
+    "hunyuan_vl_text": {"head_dim": 64, "rope_parameters": _ROTARY | {"mrope_section": [8] * 4}},
+    "llama4_vision_model": {
+        "intermediate_size": 384,
+        "projector_input_dim": 64,
+        "projector_output_dim": 64,
+    },
+    "mllama_vision_model": {"intermediate_layers_indices": [0]},
+    "moonshine_streaming": {"num_key_value_heads": 2},
+    "perceiver": {"d_latents": 64, "num_latents": 16, "num_self_attends_per_block": 2},
+    "pix2struct_text_model": {"initializer_range": 0.02},
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "step3p5": {"sliding_window": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _ZAMBA,
+    "zamba2": _ZAMBA
+    | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 320, "attention_hidden_size": 320},
+    **dict.fromkeys(("t5gemma2_text", "t5gemma2_decoder"), {"dropout_rate": 0.0}),
+    **dict.fromkeys(("blip-2", "instructblip"), _IMAGE_TOKEN),
+    **dict.fromkeys(
+        ("rt_detr", "rt_detr_v2", "d_fine", "pp_doclayout_v3", "pp_doclayout_v4"), _DETR
+    ),
+    **dict.fromkeys(("owlvit_text_model", "owlv2_text_model"), {"max_position_embeddings": 32}),
     **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_image_text"), _GLM),
-    **{f"hunyuan_{name}": {"head_dim": 64} for name in ("v1_dense", "v1_moe", "vl_text")},
+    **{f"hunyuan_{name}": {"head_dim": 64} for name in ("v1_dense", "v1_moe")},
 }
 # For configs that cannot be made without arguments.
 ARGUMENTS: dict[str, Callable[[], dict[str, Any]]] = {
@@ -76,6 +105,14 @@ ARGUMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     },
     "speech-encoder-decoder": lambda: _pair("wav2vec2"),
     "vision-encoder-decoder": lambda: _pair("vit"),
+    **dict.fromkeys(
+        ("autoformer", "informer", "time_series_transformer"),
+        lambda: {"prediction_length": 16, "num_time_features": 1},
+    ),
+    **dict.fromkeys(
+        ("dab-detr", "deformable_detr", "table-transformer"),
+        lambda: {"backbone_config": {"model_type": "resnet", "out_indices": [4]}},
+    ),
 }
 
 
@@ -127,7 +164,7 @@ def small_config(architecture: str, cut: Cut) -> PreTrainedConfig:
     return _shrunk(default, cut, widths, {})
 
 
-def _parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
+def parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
     return {k: part for k, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
 
 
@@ -138,7 +175,7 @@ def _sizes(config: PreTrainedConfig, pattern: str) -> dict[str, int]:
 
 def _new_widths(config: PreTrainedConfig) -> Iterator[tuple[int, int]]:
     """Two heads of the usual size remain, since rotary settings depend on that size."""
-    for part in _parts(config).values():
+    for part in parts(config).values():
         yield from _new_widths(part)
     if heads := max(_sizes(config, HEADS).values(), default=0):
         for width in _sizes(config, WIDTH).values():
@@ -156,7 +193,9 @@ def _shrunk(
         if token >= VOCABULARY:
             changes[name] = tokens.setdefault(token, VOCABULARY - 1 - len(tokens))
     if cut.width:
-        for name, size in _sizes(config, r".*(size|dim|d_model|n_embd|width|channels)").items():
+        for name, size in _sizes(
+            config, r".*(size|dim|d_model|n_embd|width|channels|upsample_groups)"
+        ).items():
             if size in widths and name not in changes and not re.search("head|image|patch", name):
                 changes[name] = widths[size]
         if heads := max(_sizes(config, HEADS).values(), default=0):
@@ -168,7 +207,7 @@ def _shrunk(
         changes |= _fewer_layers(config, changes)
     if cut.image and (patch := _sizes(config, "patch_size")):
         changes |= dict.fromkeys(_sizes(config, "image_size"), 4 * patch["patch_size"])
-    changes |= {name: _shrunk(part, cut, widths, tokens) for name, part in _parts(config).items()}
+    changes |= {name: _shrunk(part, cut, widths, tokens) for name, part in parts(config).items()}
     small = copy.deepcopy(config)
     changes |= {name: size for name, size in UNSET.items() if vars(config).get(name, 0) is None}
     vars(small).update(changes | copy.deepcopy(SETTINGS.get(config.model_type, {})))
@@ -217,100 +256,3 @@ def reference_model(
         else:  # gates and layer scales start near 0
             parameter.add_(0.3 * gain * torch.rand_like(parameter))
     return model
-
-
-def guessed_inputs(model: PreTrainedModel) -> Iterator[Inputs]:
-    """Unpadded batches, those with the most kinds of input first."""
-    takes = set(inspect.signature(model.forward).parameters)
-    words = torch.randint(4, 24, (BATCH, LENGTH))
-    if not model.can_generate():  # text encoders pool at the last token, which they look for
-        ends = _found(model.config, "eos_token_id")
-        words[:, -1] = ends[0] if ends and ends[0] != 2 else 24  # with id 2, CLIP takes the highest
-    text = {"input_ids": words, "attention_mask": torch.ones_like(words)}
-    text = text if "input_ids" in takes else {}
-    if "bbox" in takes:
-        text["bbox"] = torch.randint(0, 20, (BATCH, LENGTH, 4)).cumsum(-1)
-    if "qformer_input_ids" in takes:
-        text["qformer_input_ids"] = words[:, :6]
-    decoder = {"decoder_input_ids": words[:, :7]} if "decoder_input_ids" in takes else {}
-    for media in _media(model.config, takes):
-        if text and hasattr(model, "get_image_features"):
-            with suppress(Exception):
-                yield _with_image_tokens(model, media, words, takes) | decoder
-        yield text | media | decoder
-        if text and "attention_mask" in media:
-            yield media | decoder
-    yield text | decoder
-    for width in _found(model.config, WIDTH, 64):
-        if first := next(
-            iter(sorted(takes & {"inputs_embeds", "hidden_states", "query_embeds"})), None
-        ):
-            mask = {"attention_mask": torch.ones_like(words)} if "attention_mask" in takes else {}
-            yield {first: torch.randn(BATCH, LENGTH, width)} | mask
-
-
-def _found(config: PreTrainedConfig, pattern: str, *defaults: int) -> list[int]:
-    """The values of the sizes of that name, in the config and in its parts."""
-    values = [
-        value[0] if isinstance(value, list | tuple) and value else value
-        for name, value in vars(config).items()
-        if re.fullmatch(pattern, name)
-    ]
-    values += [value for part in _parts(config).values() for value in _found(part, pattern)]
-    return list(dict.fromkeys(value for value in [*values, *defaults] if type(value) is int))
-
-
-def _media(config: PreTrainedConfig, takes: set[str]) -> Iterator[Inputs]:
-    """Images, videos, sound and time series, in the layouts that models are known to take."""
-
-    def masked(name: str, *shape: int, length: int) -> Inputs:
-        masks = takes & {"attention_mask", f"{name}_mask"}
-        ones = dict.fromkeys(masks, torch.ones(BATCH, length, dtype=torch.long))
-        return {name: torch.randn(BATCH, *shape)} | ones
-
-    vision = getattr(config, "vision_config", None) or config
-    channels = _found(vision, "num_channels|in_channels", 3)[0]
-    patch = _found(vision, "patch_size", 16)[0]
-    for grid in takes & {"image_grid_thw", "grid_thw"}:
-        name = "pixel_values" if "pixel_values" in takes else "hidden_states"
-        frames = _found(vision, "temporal_patch_size", 1)[0]
-        for shape in (
-            [channels * frames * patch**2],
-            [channels * patch**2],
-            [channels, patch, patch],
-        ):
-            yield {name: torch.randn(BATCH * 16, *shape), grid: torch.tensor([[1, 4, 4]] * BATCH)}
-    for name in sorted(takes & {"pixel_values", "pixel_values_videos"}):
-        for side in _found(vision, "image_size|img_size", 64)[:2]:
-            sizes = dict.fromkeys(takes & {"image_sizes"}, torch.full((BATCH, 2), side))
-            for frames in ([], _found(vision, "num_frames", 2)[:1]):
-                yield {name: torch.randn(BATCH, *frames, channels, side, side)} | sizes
-    if "input_values" in takes:
-        for frames in _found(config, "max_length"):  # a spectrogram
-            yield {"input_values": torch.randn(BATCH, frames, *_found(config, "num_mel_bins")[:1])}
-        yield masked("input_values", 4000, length=4000)
-        yield {"input_values": torch.randn(BATCH, 1, 4000)}
-    for name in sorted(takes & {"input_features", "input_values"}):
-        for bins in _found(
-            config, ".*mel_bins|.*input_dim|input_feat.*|feature_size", 80, 320, 560
-        ):
-            yield masked(name, 64, bins, length=64)
-            for frames in (64, 2 * _found(config, "max_source_positions", 50)[0]):
-                yield masked(name, bins, frames, length=frames)
-    if "past_values" in takes:
-        length = _found(config, "context_length", 64)[0]
-        yield {"past_values": torch.randn(BATCH, length, _found(config, "num_input_ch.*", 1)[0])}
-        yield {"past_values": torch.randn(BATCH, min(length, 256))}
-
-
-def _with_image_tokens(
-    model: PreTrainedModel, images: Inputs, words: torch.Tensor, takes: set[str]
-) -> Inputs:
-    """A prompt with as many placeholders as the model makes features of each image."""
-    features = model.get_image_features(**images)
-    features = getattr(features, "pooler_output", features)
-    count = sum(part.numel() // part.shape[-1] for part in features) // BATCH
-    token = _found(model.config, "image_token_(id|index)")[0]
-    ids = torch.cat([words[:, :10], torch.full((BATCH, count), token), words[:, 10:]], dim=1)
-    types = dict.fromkeys(takes & {"mm_token_type_ids", "token_type_ids"}, (ids == token).long())
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | types | images
