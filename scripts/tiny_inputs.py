@@ -67,6 +67,40 @@ LAYOUTS: dict[str, Callable[[Any], Inputs]] = {
         "audio_mel": _noise(200, config.input_feat_size),
         "audio_mel_mask": _padded(200, 150) == 0,
     },
+    "audio_codes": lambda config: {"audio_codes": _words(BATCH, config.num_quantizers, LENGTH)},
+    "context": lambda config: {
+        "context": _noise(LENGTH, config.hidden_size),
+        "attention_mask": _ones(LENGTH),
+    },
+    "context_hidden_states": lambda config: {
+        "noise_embeds": _noise(config.block_size, config.hidden_size),
+        "context_hidden_states": _noise(LENGTH, len(config.target_layer_ids) * config.hidden_size),
+        "attention_mask": _ones(LENGTH + config.block_size),
+    },
+    "latents": lambda config: {"latents": _noise(config.hidden_size, LENGTH)},
+    "noise": lambda config: {
+        "pixel_values": _image(config.vlm_config, 1),
+        "pixel_attention_mask": _ones(1).bool(),
+        "input_ids": _words(BATCH, LENGTH).index_fill(
+            1, torch.arange(16), config.vlm_config.image_token_index
+        ),
+        "state": _noise(config.max_state_dim),
+        "noise": _noise(config.chunk_size, config.max_action_dim),
+        "timestep": torch.rand(BATCH),
+    },
+    "reference_mel": lambda config: {
+        "code": _words(1, LENGTH),
+        "conditioning": torch.randn(1, config.dit_config.enc_emb_dim),
+        "reference_mel": torch.randn(1, LENGTH, config.dit_config.mel_dim),
+        "num_steps": 2,
+    },
+    "vision_pos_encoding": lambda config: {
+        "vision_features": _noise(16, config.hidden_size),
+        "vision_pos_encoding": _noise(16, config.hidden_size),
+        "text_features": _noise(12, config.hidden_size),
+        "text_mask": _padded(12, 8).bool(),
+        "spatial_shapes": torch.tensor([[4, 4]]),
+    },
     "feature_lens": lambda config: {
         "input_features": torch.randn(config.num_mel_bins, 380),
         "feature_lens": torch.tensor([260, 120]),
@@ -164,7 +198,10 @@ def guessed(model: PreTrainedModel) -> Iterator[Inputs]:
     yield text | decoder
     for count in _found(model.config, "num_codebooks|num_channels") if decoder else ():
         yield text | {"decoder_input_ids": _words(BATCH * count, 7)}
+        yield text | {"decoder_input_ids": _words(BATCH, 7, count)}
     for width in _found(model.config, WIDTH, 64):
+        if "encoder_hidden_states" in takes:
+            yield text | {"encoder_hidden_states": _noise(12, width)}
         if first := next(
             iter(sorted(takes & {"inputs_embeds", "hidden_states", "query_embeds"})), None
         ):
@@ -196,7 +233,7 @@ def _media(config: PreTrainedConfig, takes: set[str]) -> Iterator[Inputs]:
     patch = _found(vision, "patch_size", 16)[0]
     for grid in takes & {"image_grid_thw", "grid_thw"}:
         name = "pixel_values" if "pixel_values" in takes else "hidden_states"
-        frames = _found(vision, "temporal_patch_size", 1)[0]
+        frames = _found(vision, "temporal_patch_size|patch_temporal", 1)[0]
         for shape in (
             [channels * frames * patch**2],
             [channels * patch**2],
@@ -210,6 +247,7 @@ def _media(config: PreTrainedConfig, takes: set[str]) -> Iterator[Inputs]:
                 yield {name: _noise(*frames, channels, side, side)} | sizes
         if isinstance(oblong := getattr(vision, "image_size", None), list | tuple):
             yield {name: _noise(channels, *oblong)}
+            yield {name: _patches(vision, oblong[0] * oblong[1] // patch**2)}
     if "input_values" in takes:
         for frames in _found(config, "max_length"):  # a spectrogram
             yield {"input_values": _noise(frames, *_found(config, "num_mel_bins")[:1])}

@@ -82,8 +82,38 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
     "step3p5": {"sliding_window": 8},
+    **{
+        f"vibevoice_acoustic_tokenizer{part}": {"num_filters": 2}
+        for part in ("", "_encoder", "_decoder")
+    },
+    "apertus1p5_vision_tokenizer": {"base_channels": 32, "codebook_size": 8},
     "xmod": {"default_language": "en_XX"},
-    "zamba": _ZAMBA,
+    "zamba": _ZAMBA | {"attention_hidden_size": 928},
+    "blt": {"use_cache": False},
+    "clap_audio_model": {
+        "patch_embeds_hidden_size": 16,
+        "hidden_size": 128,
+        "depths": [2, 1, 1, 1],
+    },
+    "kosmos-2": {"latent_query_num": 4},
+    "sam2_hiera_det_model": {"image_size": [128, 128]},
+    "sam2_vision_model": {"backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
+    "sam2_prompt_encoder": {"image_size": 128},
+    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
+    "idefics2_perceiver": {"hidden_size": 64},
+    "instructblipvideo": {"video_token_index": 150},
+    "lightglue": {"depth_confidence": -1.0, "width_confidence": -1.0},
+    "moshi_depth": {"num_codebooks": 32, "max_position_embeddings": 32, "input_size": 64},
+    "muse_spark_text": {"moe_hidden_size": 64},
+    "nemotron_asr_streaming_encoder": {"num_mel_bins": 128},
+    "qwen2_5_omni_bigvgan": {"upsample_initial_channel": 64},
+    "shieldgemma2": {"mm_tokens_per_image": 4},
+    "videoprism_vision_model": {"image_size": 72, "num_frames": 2},
+    **dict.fromkeys(("sam_prompt_encoder", "sam_hq_prompt_encoder"), {"image_embedding_size": 4}),
+    **dict.fromkeys(
+        ("sam_vision_model", "sam_hq_vision_model"),
+        {"num_pos_feats": 32, "global_attn_indexes": [1]},
+    ),
     "zamba2": _ZAMBA
     | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 320, "attention_hidden_size": 320},
     **dict.fromkeys(("t5gemma2_text", "t5gemma2_decoder"), {"dropout_rate": 0.0}),
@@ -103,6 +133,7 @@ ARGUMENTS: dict[str, Callable[[], dict[str, Any]]] = {
         "num_hidden_layers": 2,
         "layer_types": ["minimax_m3_sparse"] * 2,
     },
+    "lw_detr": lambda: {"projector_scale_factors": [1.0], "num_queries": 8},
     "speech-encoder-decoder": lambda: _pair("wav2vec2"),
     "vision-encoder-decoder": lambda: _pair("vit"),
     **dict.fromkeys(

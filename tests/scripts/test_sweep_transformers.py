@@ -23,6 +23,8 @@ SERVED = {
     "bridgetower": "bidirectional, with is_causal on",
     "falcon": "does not pass output_attentions down",
     "llava": "a composite",
+    "llama4_vision_model": "passes None for a scale that its eager function requires",
+    "siglip2": "inputs in a layout of its own",
 }
 OWN_CODE = {
     "bloom": "adds the mask to its scores",

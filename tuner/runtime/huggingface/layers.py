@@ -65,7 +65,11 @@ def forward(
             "scaling": scaling,
             "dropout": dropout,
         }
-        others |= {name: option for name, option in given.items() if option is not None}
+        others |= {
+            name: option
+            for name, option in given.items()
+            if option is not None or _eager_requires(type(module), name)
+        }
         mask = _for_eager(attention_mask, causal and not in_doubt, query, kv_len)
         return _eager(module, query, key, value, mask, others)
     pattern, bias = _split(attention_mask, causal, q_len, kv_len)
@@ -177,6 +181,14 @@ def _eager_reads(layer: type, name: str) -> bool:
         return False
     _warn_of_eager(f"{layer.__name__} passes `{name}`")
     return True
+
+
+@torch.compiler.assume_constant_result
+def _eager_requires(layer: type, name: str) -> bool:
+    """A layer may pass None for a parameter that has no default in its eager function."""
+    function = eager_function(layer)
+    parameter = inspect.signature(function).parameters.get(name) if function else None
+    return parameter is not None and parameter.default is parameter.empty
 
 
 def _warn_of_eager(reason: str) -> None:
