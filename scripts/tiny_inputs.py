@@ -67,7 +67,6 @@ LAYOUTS: dict[str, Callable[[Any], Inputs]] = {
         "audio_mel": _noise(200, config.input_feat_size),
         "audio_mel_mask": _padded(200, 150) == 0,
     },
-    "audio_codes": lambda config: {"audio_codes": _words(BATCH, config.num_quantizers, LENGTH)},
     "context": lambda config: {
         "context": _noise(LENGTH, config.hidden_size),
         "attention_mask": _ones(LENGTH),
@@ -76,30 +75,6 @@ LAYOUTS: dict[str, Callable[[Any], Inputs]] = {
         "noise_embeds": _noise(config.block_size, config.hidden_size),
         "context_hidden_states": _noise(LENGTH, len(config.target_layer_ids) * config.hidden_size),
         "attention_mask": _ones(LENGTH + config.block_size),
-    },
-    "latents": lambda config: {"latents": _noise(config.hidden_size, LENGTH)},
-    "noise": lambda config: {
-        "pixel_values": _image(config.vlm_config, 1),
-        "pixel_attention_mask": _ones(1).bool(),
-        "input_ids": _words(BATCH, LENGTH).index_fill(
-            1, torch.arange(16), config.vlm_config.image_token_index
-        ),
-        "state": _noise(config.max_state_dim),
-        "noise": _noise(config.chunk_size, config.max_action_dim),
-        "timestep": torch.rand(BATCH),
-    },
-    "reference_mel": lambda config: {
-        "code": _words(1, LENGTH),
-        "conditioning": torch.randn(1, config.dit_config.enc_emb_dim),
-        "reference_mel": torch.randn(1, LENGTH, config.dit_config.mel_dim),
-        "num_steps": 2,
-    },
-    "vision_pos_encoding": lambda config: {
-        "vision_features": _noise(16, config.hidden_size),
-        "vision_pos_encoding": _noise(16, config.hidden_size),
-        "text_features": _noise(12, config.hidden_size),
-        "text_mask": _padded(12, 8).bool(),
-        "spatial_shapes": torch.tensor([[4, 4]]),
     },
     "feature_lens": lambda config: {
         "input_features": torch.randn(config.num_mel_bins, 380),
@@ -128,10 +103,27 @@ LAYOUTS: dict[str, Callable[[Any], Inputs]] = {
         "inputs": _noise(LENGTH, config.d_model),
         "attention_mask": _ones(LENGTH),
     },
+    "last_hidden_state": lambda config: {"last_hidden_state": _noise(LENGTH, config.input_size)},
+    "latents": lambda config: {"latents": _noise(config.hidden_size, LENGTH)},
     "merge_sizes": lambda config: {
         "pixel_values": _patches(config, 16).flatten(0, 1),
         "grid_thw": torch.tensor([[1, 4, 4]] * BATCH),
         "merge_sizes": _ones(),
+    },
+    "noise": lambda config: {
+        "pixel_values": _image(config.vlm_config, 1),
+        "pixel_attention_mask": _ones(1).bool(),
+        "input_ids": _words(BATCH, LENGTH).index_fill(
+            1, torch.arange(16), config.vlm_config.image_token_index
+        ),
+        "state": _noise(getattr(config, "max_state_dim", 1)),
+        "noise": _noise(config.chunk_size, config.max_action_dim),
+        "timestep": torch.rand(BATCH),
+    },
+    "num_delay_tokens": lambda config: {
+        "input_features": _noise(
+            config.audio_config.num_mel_bins, LENGTH * config.audio_length_per_tok
+        )
     },
     "past_time_features": _series,
     "pixel_position_ids": lambda config: {
@@ -150,6 +142,12 @@ LAYOUTS: dict[str, Callable[[Any], Inputs]] = {
         "encoder_hidden_states": _noise(12, config.encoder_hidden_size),
         "encoder_attention_mask": _padded(12, 8),
     },
+    "reference_mel": lambda config: {
+        "code": _words(1, LENGTH),
+        "conditioning": torch.randn(1, config.dit_config.enc_emb_dim),
+        "reference_mel": torch.randn(1, LENGTH, config.dit_config.mel_dim),
+        "num_steps": 2,
+    },
     "spatial_shapes": lambda config: {
         "pixel_values": _patches(config, 16),
         "pixel_attention_mask": _padded(16, 12),
@@ -162,6 +160,13 @@ LAYOUTS: dict[str, Callable[[Any], Inputs]] = {
     "task_inputs": lambda config: {
         "pixel_values": _noise(3, 64, 64),
         "task_inputs": _words(BATCH, config.task_seq_len),
+    },
+    "vision_pos_encoding": lambda config: {
+        "vision_features": _noise(16, config.hidden_size),
+        "vision_pos_encoding": _noise(16, config.hidden_size),
+        "text_features": _noise(12, config.hidden_size),
+        "text_mask": _padded(12, 8).bool(),
+        "spatial_shapes": torch.tensor([[4, 4]]),
     },
     "visual_feats": lambda config: {
         "visual_feats": _noise(12, config.visual_feat_dim),
@@ -187,7 +192,8 @@ def guessed(model: PreTrainedModel) -> Iterator[Inputs]:
     decoder = {"decoder_input_ids": words[:, :7]} if "decoder_input_ids" in takes else {}
     for name in sorted(takes & LAYOUTS.keys()):
         with suppress(AttributeError, IndexError):  # another model's parameter of that name
-            yield text | decoder | LAYOUTS[name](model.config)
+            given = LAYOUTS[name](model.config)
+            yield text | decoder | {key: given[key] for key in given if key in takes}
     for media in _media(model.config, takes):
         if text and hasattr(model, "get_image_features"):
             with suppress(Exception):

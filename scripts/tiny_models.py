@@ -41,6 +41,11 @@ CEILINGS = {
 # Sizes that some configs leave to the checkpoint, for when they are None.
 UNSET = {"vocab_size": VOCABULARY, "num_experts_per_tok": 2, "n_routed_experts": 4}
 
+
+def _each(model_types: tuple[str, ...], settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return dict.fromkeys(model_types, settings)
+
+
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 128, "mamba_d_ssm": 512}
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 _HALF_ROTARY = _ROTARY | {"partial_rotary_factor": 0.5}
@@ -52,80 +57,89 @@ _ZAMBA = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hyb
 _DETR = {"num_queries": 20, "decoder_in_channels": [64] * 3}
 # By model type, for the shrunk config. They mend defaults that do not run, or reach more code.
 SETTINGS: dict[str, dict[str, Any]] = {
+    "apertus1p5_vision_tokenizer": {"base_channels": 32, "codebook_size": 8},
     "bailing_hybrid": {"num_expert_group": 1},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
-    "chameleon": _TOKENS,
-    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
-    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
-    "dots1": {"n_shared_experts": 1},
-    "emu3": _TOKENS,
-    "esm": {"pad_token_id": 1},
-    "falcon_h1": _MAMBA,
-    "gemma3n_text": {"intermediate_size": [64] * 4},
-    "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "ministral": {"head_dim": 64},
-    "nemotron": {"num_key_value_heads": 1},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY}},
-    "emu3_vqgan": {"base_channels": 32, "hidden_size": 128, "codebook_size": 8},
-    "gemma4_audio": {"subsampling_conv_channels": [80, 32]},
-    "hunyuan_vl_text": {"head_dim": 64, "rope_parameters": _ROTARY | {"mrope_section": [8] * 4}},
-    "llama4_vision_model": {
-        "intermediate_size": 384,
-        "projector_input_dim": 64,
-        "projector_output_dim": 64,
-    },
-    "mllama_vision_model": {"intermediate_layers_indices": [0]},
-    "moonshine_streaming": {"num_key_value_heads": 2},
-    "perceiver": {"d_latents": 64, "num_latents": 16, "num_self_attends_per_block": 2},
-    "pix2struct_text_model": {"initializer_range": 0.02},
-    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64},
-    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
-    "step3p5": {"sliding_window": 8},
-    **{
-        f"vibevoice_acoustic_tokenizer{part}": {"num_filters": 2}
-        for part in ("", "_encoder", "_decoder")
-    },
-    "apertus1p5_vision_tokenizer": {"base_channels": 32, "codebook_size": 8},
-    "xmod": {"default_language": "en_XX"},
-    "zamba": _ZAMBA | {"attention_hidden_size": 928},
     "blt": {"use_cache": False},
+    "blt_global_transformer": {"encoder_cross_output_size": 256},
+    "chameleon": _TOKENS,
     "clap_audio_model": {
         "patch_embeds_hidden_size": 16,
         "hidden_size": 128,
         "depths": [2, 1, 1, 1],
     },
-    "kosmos-2": {"latent_query_num": 4},
-    "sam2_hiera_det_model": {"image_size": [128, 128]},
-    "sam2_vision_model": {"backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
-    "sam2_prompt_encoder": {"image_size": 128},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "dots1": {"n_shared_experts": 1},
+    "emu3": _TOKENS,
+    "emu3_vqgan": {"base_channels": 32, "hidden_size": 128, "codebook_size": 8},
+    "esm": {"pad_token_id": 1},
+    "falcon_h1": _MAMBA,
+    "gemma3n_text": {"intermediate_size": [64] * 4},
+    "gemma4_audio": {"subsampling_conv_channels": [80, 32]},
     "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
+    "hunyuan_vl_text": {"head_dim": 64, "rope_parameters": _ROTARY | {"mrope_section": [8] * 4}},
     "idefics2_perceiver": {"hidden_size": 64},
     "instructblipvideo": {"video_token_index": 150},
-    "lightglue": {"depth_confidence": -1.0, "width_confidence": -1.0},
+    "kosmos-2": {"latent_query_num": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "lightglue": {
+        "depth_confidence": -1.0,
+        "width_confidence": -1.0,
+        "intermediate_size": 256,
+        "descriptor_dim": 128,
+    },
+    "llama4_vision_model": {
+        "intermediate_size": 384,
+        "projector_input_dim": 64,
+        "projector_output_dim": 64,
+    },
+    "ministral": {"head_dim": 64},
+    "mllama_vision_model": {"intermediate_layers_indices": [0]},
+    "moonshine_streaming": {"num_key_value_heads": 2},
     "moshi_depth": {"num_codebooks": 32, "max_position_embeddings": 32, "input_size": 64},
-    "muse_spark_text": {"moe_hidden_size": 64},
-    "nemotron_asr_streaming_encoder": {"num_mel_bins": 128},
+    "muse_spark_audio": {"hidden_sizes": [16] * 4, "out_hidden_size": 128},
+    "nemotron": {"num_key_value_heads": 1},
+    "nemotron_asr_streaming_encoder": {
+        "num_mel_bins": 128,
+        "sliding_window": 3,
+        "default_num_lookahead_tokens": 0,
+    },
+    "perceiver": {"d_latents": 64, "num_latents": 16, "num_self_attends_per_block": 2},
+    "pix2struct_text_model": {"initializer_range": 0.02},
     "qwen2_5_omni_bigvgan": {"upsample_initial_channel": 64},
-    "shieldgemma2": {"mm_tokens_per_image": 4},
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "sam2_hiera_det_model": {"image_size": [128, 128]},
+    "sam2_prompt_encoder": {"image_size": 128},
+    "sam2_vision_model": {"backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
+    "shieldgemma2": {"mm_tokens_per_image": 4, "yes_token_index": 4, "no_token_index": 5},
+    "step3p5": {"sliding_window": 8},
     "videoprism_vision_model": {"image_size": 72, "num_frames": 2},
-    **dict.fromkeys(("sam_prompt_encoder", "sam_hq_prompt_encoder"), {"image_embedding_size": 4}),
-    **dict.fromkeys(
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _ZAMBA | {"attention_hidden_size": 928},
+    "zamba2": _ZAMBA
+    | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 320, "attention_hidden_size": 320},
+    **_each(("rt_detr", "rt_detr_v2", "d_fine", "pp_doclayout_v3", "pp_doclayout_v4"), _DETR),
+    **_each(
         ("sam_vision_model", "sam_hq_vision_model"),
         {"num_pos_feats": 32, "global_attn_indexes": [1]},
     ),
-    "zamba2": _ZAMBA
-    | {"hybrid_layer_ids": [1, 3], "mamba_headdim": 320, "attention_hidden_size": 320},
-    **dict.fromkeys(("t5gemma2_text", "t5gemma2_decoder"), {"dropout_rate": 0.0}),
-    **dict.fromkeys(("blip-2", "instructblip"), _IMAGE_TOKEN),
-    **dict.fromkeys(
-        ("rt_detr", "rt_detr_v2", "d_fine", "pp_doclayout_v3", "pp_doclayout_v4"), _DETR
-    ),
-    **dict.fromkeys(("owlvit_text_model", "owlv2_text_model"), {"max_position_embeddings": 32}),
-    **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_image_text"), _GLM),
+    **_each(("blip-2", "instructblip"), _IMAGE_TOKEN),
+    **_each(("blt_local_encoder", "blt_local_decoder"), {"hidden_size_global": 256}),
+    **_each(("glm4v_text", "glm4v_moe_text", "glm_image_text"), _GLM),
+    **_each(("owlvit_text_model", "owlv2_text_model"), {"max_position_embeddings": 32}),
+    **_each(("sam_prompt_encoder", "sam_hq_prompt_encoder"), {"image_embedding_size": 4}),
+    **_each(("t5gemma2_text", "t5gemma2_decoder"), {"dropout_rate": 0.0}),
+    **{
+        f"vibevoice_acoustic_tokenizer{part}": {"num_filters": 2}
+        for part in ("", "_encoder", "_decoder")
+    },
     **{f"hunyuan_{name}": {"head_dim": 64} for name in ("v1_dense", "v1_moe")},
 }
-# For configs that cannot be made without arguments.
+# For configs that cannot be made without arguments, or that derive other settings from them.
 ARGUMENTS: dict[str, Callable[[], dict[str, Any]]] = {
     "dbrx": lambda: {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "d_model": 128},
     "encoder-decoder": lambda: _pair("bert"),
@@ -286,4 +300,7 @@ def reference_model(
             parameter.normal_(std=gain * parameter[0].numel() ** -0.5)
         else:  # gates and layer scales start near 0
             parameter.add_(0.3 * gain * torch.rand_like(parameter))
+    for name, state in model.state_dict().items():
+        if re.search(r"codebook\.embed(_sum)?$", name):  # all codes of a quantizer start as 0
+            state.normal_()
     return model

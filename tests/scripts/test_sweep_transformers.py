@@ -32,8 +32,12 @@ OWN_CODE = {
     "gpt_neo": "looks its attention class up by name",
     "flava_multimodal_model": "needs None where nothing is hidden",
 }
+REFUSED = {
+    "minimax_m3_vl_text": "passes an unknown tensor",
+    "nemotron_asr_streaming_encoder": "takes an additive mask for a boolean one",
+}
 SAMPLE = dict.fromkeys(SERVED, Outcome.SERVED) | dict.fromkeys(OWN_CODE, Outcome.OWN_CODE)
-SAMPLE |= {"minimax_m3_vl_text": Outcome.REFUSED, "layoutlmv2": Outcome.NOT_BUILDABLE}
+SAMPLE |= dict.fromkeys(REFUSED, Outcome.REFUSED) | {"layoutlmv2": Outcome.NOT_BUILDABLE}
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -12,6 +12,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from tuner.runtime.huggingface.models import Refusal
+
 _NOTE = "_attention_tuner_pattern"
 _unmasked: WeakValueDictionary[int, Any] = WeakValueDictionary()  # configs, which have no hash
 
@@ -82,6 +84,13 @@ class LazyMask(Tensor):
         if func in _ABOUT_THE_SHAPE or _compiler_is_inspecting():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        # Such code hides the keys that it should see. Where that leaves none, eager's NaN gives
+        # the mistake away, and our 0 would not.
+        if func is Tensor.logical_not or func is torch.logical_not:
+            raise Refusal(
+                "the model negates an additive mask as if it were boolean",
+                'Use attn_implementation="sdpa" with tuner.patch()',
+            )
         mask = args[0] if args else None
         if isinstance(mask, LazyMask) and not is_compiling() and mask.is_unchanged():
             if func is Tensor.contiguous:
