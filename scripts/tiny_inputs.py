@@ -193,7 +193,8 @@ def guessed(model: PreTrainedModel) -> Iterator[Inputs]:
     for name in sorted(takes & LAYOUTS.keys()):
         with suppress(AttributeError, IndexError):  # another model's parameter of that name
             given = LAYOUTS[name](model.config)
-            yield text | decoder | {key: given[key] for key in given if key in takes}
+            if not (text and "attention_mask" in given):  # that mask would not be the prompt's
+                yield text | decoder | {key: given[key] for key in given if key in takes}
     for media in _media(model.config, takes):
         if text and hasattr(model, "get_image_features"):
             with suppress(Exception):
