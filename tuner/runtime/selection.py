@@ -165,7 +165,8 @@ class _Selector:
         threads = str(self._device.multiprocessors)
         usual_threads = os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
         if self._inputs.query.is_cpu and threads != usual_threads:
-            command = f"OMP_NUM_THREADS={threads} {command}"
+            # Left dynamic, MKL would lower the number to that of the physical cores.
+            command = f"OMP_NUM_THREADS={threads} MKL_DYNAMIC=false {command}"
         if self._passed_over:
             return f"{self._passed_over[0]}; to tune this call anew, run `{command}`"
         return f"{subject} was measured for this call; to tune it, run `{command}`"
