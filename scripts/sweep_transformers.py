@@ -250,7 +250,8 @@ class Reference:
         except Exception as error:
             return found(Outcome.WRONG, f"{name}: {_line(error)}")
         detail = f"{type(ours).__name__}: {', '.join(self.cases)}"
-        detail += f"; as the default and not as eager: {', '.join(as_default)}" * bool(as_default)
+        if as_default:
+            detail += f"; as the default and not as eager: {', '.join(as_default)}"
         if not calls:
             return found(Outcome.OWN_CODE, detail)
         with _intercepted(implementation, query_factor=PLANTED_FACTOR):

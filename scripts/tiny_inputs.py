@@ -232,7 +232,7 @@ def _media(config: PreTrainedConfig, takes: set[str]) -> Iterator[Inputs]:
 
     def masked(name: str, *shape: int, length: int) -> Inputs:
         masks = takes & {"attention_mask", f"{name}_mask"}
-        ones = dict.fromkeys(masks, torch.ones(BATCH, length, dtype=torch.long))
+        ones = dict.fromkeys(masks, _ones(length))
         return {name: _noise(*shape)} | ones
 
     vision = getattr(config, "vision_config", None) or config

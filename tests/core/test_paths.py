@@ -30,10 +30,11 @@ def test_a_private_temporary_folder_stands_in_for_a_home(variables, stand_in, mo
     assert stand_in.stat().st_mode & 0o777 == 0o700
 
 
-def test_a_named_folder_is_not_replaced_silently(stand_in, monkeypatch):
-    monkeypatch.setenv("TUNER_RESULTS", "~/results")
-    with pytest.warns(RuntimeWarning, match="TUNER_RESULTS='~/results' leads nowhere"):
-        assert results_folder() == stand_in / "results"
+@pytest.mark.parametrize("variable", ["TUNER_CACHE", "TUNER_RESULTS"])
+def test_a_named_folder_is_not_replaced_silently(variable, stand_in, monkeypatch):
+    monkeypatch.setenv(variable, "~/mine")
+    with pytest.warns(RuntimeWarning, match=f"{variable}='~/mine' leads nowhere"):
+        assert (cache_folder(), results_folder()) == (stand_in / "cache", stand_in / "results")
 
 
 def test_a_stand_in_that_others_can_write_is_not_used(stand_in):

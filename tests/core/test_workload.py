@@ -166,7 +166,8 @@ def test_a_first_group_may_take_two_lines(read):
 
 @pytest.mark.parametrize("group", ["#", "# 1 model"])
 def test_quotes_tell_a_first_group_from_a_comment(read, group):
-    text = f'group,{HEADER}\n"{group}",1,2,3,4\n"# a note, in one cell",and another,\nb,1,2,3,8\n'
+    notes = '"# a note, in one cell",,\n"# a note",in two cells,\n'
+    text = f'group,{HEADER}\n"{group}",1,2,3,4\n{notes}b,1,2,3,8\n'
     assert [row.group for row in read(text)] == [group, "b"]
     with pytest.warns(RuntimeWarning, match=r"shapes.csv: each of the lines \[2\] is left out"):
         assert [row.group for row in read(text.replace('"', "", 2))] == ["b"]

@@ -135,10 +135,19 @@ def test_a_learnt_scale_is_not_applied_in_16_bits(device, dtype, scale):
     assert_right(tuner.attention(*tensors, scale=learnt).detach(), *tensors, scale=scale)
 
 
-@pytest.mark.parametrize("path", [None, 3, "x" * 5000, "~no-such-user/a\0.csv"])
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        (None, "must be a str or a Path, not NoneType"),
+        (3, "must be a str or a Path, not int"),
+        ("x" * 5000, "File name too long"),
+        ("a\0.csv", "cannot hold a null character"),
+    ],
+    ids=["none", "number", "long", "null"],
+)
 @pytest.mark.parametrize(
     "function", [tuner.preload, tuner.use, lambda path: tuner.record(path).__enter__()]
 )
-def test_an_impossible_path_is_refused(function, path):
-    with pytest.raises(UsageError, match=r"must be a str or a Path|cannot"):
+def test_an_impossible_path_is_refused(function, path, message):
+    with pytest.raises(UsageError, match=message):
         function(path)

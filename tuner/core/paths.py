@@ -28,8 +28,8 @@ def cache_folder() -> Path:
 def _users_folder(variable: str, usual: str, name: str) -> Path:
     import platformdirs  # slow to import, and of no use to a compiler child
 
-    # A container's user may have no home folder, or another user's, which it may not enter.
     chosen = os.environ.get(variable)
+    # A container's user may have no home folder, or another user's, which it may not enter.
     with contextlib.suppress(RuntimeError, OSError):
         if chosen:
             return _anchored(Path(chosen).expanduser())

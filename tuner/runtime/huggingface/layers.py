@@ -58,8 +58,10 @@ def forward(
     in_doubt = causal and _doubted(type(module), flag)
     needs_eager = _keywords_need_eager(module, attention_mask, others) or _unvouched(type(module))
     if needs_eager or in_doubt or _wants_weights(type(module), others):
-        given: dict[str, Any] = {"position_bias": position_bias, "s_aux": s_aux, "sinks": sinks}
-        given |= {
+        given: dict[str, Any] = {
+            "position_bias": position_bias,
+            "s_aux": s_aux,
+            "sinks": sinks,
             "softcap": softcap,
             "is_causal": is_causal,
             "scaling": scaling,

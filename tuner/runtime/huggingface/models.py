@@ -50,17 +50,16 @@ def _admit(kind: Any) -> str:
     source = _source(sys.modules.get(kind.__module__))
     if not source or "ALL_ATTENTION_FUNCTIONS" in source or kind._can_set_attn_implementation():
         return NAME
-    # Code that chooses among its own paths by name has none for ours.
-    chooses = "_attn_implementation" in source
-    warnings.warn(
+    name = NAME
+    message = (
         f"attention-tuner: {kind.__module__} has attention layers that do not call Transformers' "
         'attention interface. They run their own code, as under "eager".'
-        + " So does the rest of the model, since that file reads _attn_implementation."
-        * chooses,
-        RuntimeWarning,
-        stacklevel=1,
     )
-    return "eager" if chooses else NAME
+    if "_attn_implementation" in source:  # code that chooses its path by name has none for ours
+        name = "eager"
+        message += " So does the rest of the model, since that file reads _attn_implementation."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return name
 
 
 def _modules(kind: type) -> list[ModuleType]:
