@@ -32,11 +32,11 @@ from tuner.jit.build import build
 from tuner.jit.cases import real_cases
 from tuner.jit.check import check
 from tuner.jit.kernel import Kernel
-from tuner.jobs.measuring.probes import extra_bytes
-from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.measuring.subject import AttentionSubject
+from tuner.measuring.probes import extra_bytes
+from tuner.measuring.subject import AttentionSubject
+from tuner.measuring.supervisor import Supervisor
 from tuner.search.effort import QUICK
-from tuner.search.final import choose, enter, run_heat
+from tuner.search.final import choose, enter, measure_in_rounds
 from tuner.store.records import Candidate
 from tuner.store.run import Run, read_run
 
@@ -89,18 +89,18 @@ def pace(device: str) -> Iterator[str]:
 def false_gains(device: str) -> Iterator[str]:
     """One config is entered as the incumbent and as its challenger, in quick's final."""
     gains = finals = 0
-    with Rig(device) as rig:
+    with Supervisor(device) as supervisor:
         for row in read_workload("default", on_cpu=device == "cpu"):
-            family, config = default_of(row.problem, rig.facts.device)
-            subject = AttentionSubject(rig, row.problem, {family.name: family})
-            subject.stage()
+            family, config = default_of(row.problem, supervisor.facts.device)
+            subject = AttentionSubject(supervisor, row.problem, {family.name: family})
+            subject.load()
             trial = subject.trial(Candidate(family.name, config))
             entered = [enter(trial, "best"), enter(trial, "incumbent")]
             for seed in range(FINALS_A_PROBLEM):
-                heat = run_heat(
+                measured = measure_in_rounds(
                     subject, entered, QUICK, deadline=time.monotonic() + FINAL_S, seed=seed
                 )
-                gains, finals = gains + (choose(heat, [0, 1], [1]) == 0), finals + 1
+                gains, finals = gains + (choose(measured, [0, 1], [1]) == 0), finals + 1
     yield f"one config entered twice: a gain declared in {gains} of {finals} finals"
 
 

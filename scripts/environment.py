@@ -79,8 +79,8 @@ def _folders_to_borrow() -> list[str]:
 def _require_default_build() -> None:
     """Stops before gigabytes of the wrong PyTorch arrive. `tune` judges one that is installed."""
     sys.path.insert(0, str(ROOT))
-    from tuner.jobs.doctor.faults import default_build_fault
-    from tuner.jobs.doctor.machine import find_hardware
+    from tuner.host.faults import default_build_fault
+    from tuner.host.machine import find_hardware
 
     if fault := default_build_fault(find_hardware(), str(PYTHON)):
         sys.exit(f"Error: {fault}\nThen run this command again.")

@@ -11,7 +11,7 @@ if sys.platform != "linux":
     raise ImportError(f"attention-tuner runs on Linux (WSL2 included), not on {sys.platform}")
 
 if TYPE_CHECKING:
-    from tuner.jobs.tune.job import tune
+    from tuner.jobs.tune.tuning import tune
     from tuner.runtime.catalog import use
     from tuner.runtime.dispatch import attention, explain
     from tuner.runtime.patching import patch
@@ -28,7 +28,7 @@ _HOMES = {
     "patch": "tuner.runtime.patching",
     "preload": "tuner.runtime.preloading",
     "record": "tuner.runtime.recording",
-    "tune": "tuner.jobs.tune.job",
+    "tune": "tuner.jobs.tune.tuning",
     "use": "tuner.runtime.catalog",
 }
 

@@ -23,7 +23,7 @@ from tuner.jit.build import build
 from tuner.jit.cases import awkward_problems
 from tuner.jit.check import check_fully, passed_before
 from tuner.jit.kernel import Kernel
-from tuner.jobs.tune.guests import welcomed
+from tuner.jobs.tune.user_kernels import checked_user_kernels
 from tuner.store.lookup import read_lookup
 from tuner.store.run import read_run
 
@@ -248,7 +248,7 @@ def test_a_mistake_gets_one_message_and_writes_nothing(tmp_path, results, old, n
 def test_a_mistake_that_shows_only_on_a_problem_is_named_too(tmp_path, old, new, message):
     family = read_kernel(altered(GPU_SPACE, tmp_path, old, new))
     with pytest.raises(UsageError, match=f"^plain_gpu.toml: .*{message}"):
-        welcomed({family.name: family}, [Row(CHESS)], H100, pytest.fail)
+        checked_user_kernels({family.name: family}, [Row(CHESS)], H100, pytest.fail)
 
 
 def test_the_runtime_passes_over_sizes_that_a_config_declines(tmp_path):

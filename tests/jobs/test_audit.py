@@ -11,7 +11,7 @@ from tuner.core.workload import parse_shape
 from tuner.families import built_in
 from tuner.jobs.tune.entries import entry_of
 from tuner.search.effort import QUICK
-from tuner.search.final import enter, run_heat
+from tuner.search.final import enter, measure_in_rounds
 from tuner.store.lookup import Baseline
 from tuner.store.records import Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter
@@ -47,14 +47,14 @@ def contribute(
         enter(Trial(**checked | {"kernel": "simt", "config": CONFIG} | trial), role),
         enter(Trial(**checked, kernel="torch", config=Config(backend="cudnn")), "rival"),
     ]
-    heat = run_heat(Clock({"simt": ours_us, "torch": torch_us}), entered, QUICK)
+    measured = measure_in_rounds(Clock({"simt": ours_us, "torch": torch_us}), entered, QUICK)
     final = Final(
         problem=CHESS,
-        contenders=heat.contenders,
+        contenders=measured.contenders,
         winner=winner,
         own=0,
         baseline=1,
-        noise=heat.noise,
+        noise=measured.noise,
     )
     manifest = Manifest(
         **dict.fromkeys(("id", "started", "command", "request", "effort"), "r1"),

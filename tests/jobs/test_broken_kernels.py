@@ -13,9 +13,9 @@ from tests.jobs.broken import FAULTS, SHAPE, Broken
 from tuner.backends.compiler import CompileError, Source
 from tuner.core.workload import parse_shape
 from tuner.jit.build import Builder, build
-from tuner.jobs.tune.job import run
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
+from tuner.jobs.tune.tuning import run
 from tuner.store.lookup import read_lookup
 from tuner.store.run import read_run
 

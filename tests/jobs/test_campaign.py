@@ -15,14 +15,14 @@ from tuner.core.paths import shipped
 from tuner.core.problem import Problem
 from tuner.core.workload import Row, read_workload
 from tuner.families import built_in, built_ins
-from tuner.jobs.measuring.messages import Facts
-from tuner.jobs.tune import job, publisher
+from tuner.jobs.tune import publisher, tuning
 from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.campaign import Campaign
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
 from tuner.jobs.tune.task import phases_s
+from tuner.measuring.messages import Facts
 from tuner.search.effort import START_UP_S
 from tuner.store import lookup
 from tuner.store.lookup import read_lookup, update_lookup
@@ -208,7 +208,7 @@ def test_resume_keeps_and_reports_a_newer_entry(cut, has_its_folder):
     before = later.lookup.read_bytes()
     resumed = finish_rows(campaign(rows, resume=True), rows[cut:])
     assert later.lookup.read_bytes() == before
-    assert [job._winner(resumed, row.problem).config for row in rows] == [dict(OTHER)] * 2
+    assert [tuning._winner(resumed, row.problem).config for row in rows] == [dict(OTHER)] * 2
 
 
 @pytest.mark.parametrize(("time_us", "kept"), [(5.0, OTHER), (11.0, OURS)])
@@ -216,7 +216,7 @@ def test_of_two_runs_at_once_the_faster_entry_stays(time_us, kept):
     slow = campaign()
     finish(final(OTHER, time_us), workload="lc0")
     assert stored(finish_rows(slow, [Row(PROBLEM)])) == [kept]
-    assert job._winner(slow, PROBLEM).config == dict(kept)
+    assert tuning._winner(slow, PROBLEM).config == dict(kept)
 
 
 def test_resume_keeps_a_faster_entry_that_was_merged_in_since():

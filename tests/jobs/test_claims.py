@@ -7,10 +7,10 @@ import pytest
 from tests.report import runs
 from tuner.core.config import Config
 from tuner.core.workload import parse_shape
-from tuner.jobs.measuring.messages import POWER_LIMITED
 from tuner.jobs.reproduce.claims import MARGIN, Comparison, Figure, fault, judge
-from tuner.jobs.reproduce.job import measure_claims
 from tuner.jobs.reproduce.originals import read_original
+from tuner.jobs.reproduce.reproduction import measure_claims
+from tuner.measuring.messages import POWER_LIMITED
 from tuner.search.effort import FULL
 from tuner.search.subject import Subject
 from tuner.store.records import Trial
@@ -89,8 +89,8 @@ class PowerLimitedCard(Subject):
 )
 def test_a_claim_is_measured_on_samples_as_long_as_its_own(tmp_path, rounds, slowdown, verdict):
     trials, final = runs.shape(ROW, 10, 15)
-    seats = tuple(replace(c, samples=c.samples[:1] * rounds) for c in final.contenders)
-    final = replace(final, contenders=seats, notes=(POWER_LIMITED,))
+    contenders = tuple(replace(c, samples=c.samples[:1] * rounds) for c in final.contenders)
+    final = replace(final, contenders=contenders, notes=(POWER_LIMITED,))
     stated = read_original(runs.write(tmp_path, [ROW], [(trials, final)])).claims
     (found,) = measure_claims(PowerLimitedCard(final, slowdown), stated, FULL, lambda: MARGIN)
     assert found.verdict == verdict

@@ -11,7 +11,7 @@ from tests import devices
 from tests.drivers import pascal_environment
 from tuner.core.config import Config
 from tuner.core.workload import read_workload
-from tuner.jobs.doctor.job import coverage, families, precision
+from tuner.jobs.doctor.examination import coverage, families, precision
 from tuner.store.lookup import Entry, Lookup
 from tuner.store.tiers import LookupFile
 

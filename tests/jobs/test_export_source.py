@@ -222,9 +222,9 @@ def test_a_call_that_cannot_run_is_refused_and_launches_nothing(cuda):
     assert cuda.launch(problem)[0] == 0
     for changes in ({"batch": 0}, {"kv_heads": 1021}, {"head_dim": 20}, {"scale": -1.0}):
         assert cuda.launch(problem, **changes) == (INVALID_VALUE, []), changes
-    for seat, address in ((0, 0), (1, 0x2008), (3, 0), (4, 0), (6, 0x7004)):
-        pointers = (*POINTERS[:seat], address, *POINTERS[seat + 1 :])
-        assert cuda.launch(problem, pointers) == (INVALID_VALUE, []), seat
+    for position, address in ((0, 0), (1, 0x2008), (3, 0), (4, 0), (6, 0x7004)):
+        pointers = (*POINTERS[:position], address, *POINTERS[position + 1 :])
+        assert cuda.launch(problem, pointers) == (INVALID_VALUE, []), position
     assert cuda.launch(problem, mask_shape="bh") == (INVALID_VALUE, [])
     assert cuda.launch(replace(problem, mask="none")) == (NOT_SUPPORTED, [])
     cuda.become(A100)

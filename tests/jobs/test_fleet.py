@@ -21,10 +21,10 @@ from tuner.core.workload import parse_shape
 from tuner.families.user import read_kernel
 from tuner.jit.child import Child
 from tuner.jobs.fleet.cluster import Node
-from tuner.jobs.fleet.parcel import Parcel
-from tuner.jobs.measuring.messages import Facts
-from tuner.jobs.measuring.rig import Rig
+from tuner.jobs.fleet.family_files import FamilyFiles
 from tuner.jobs.tune.task import Task
+from tuner.measuring.messages import Facts
+from tuner.measuring.supervisor import Supervisor
 from tuner.search.effort import QUICK
 from tuner.store.lookup import read_lookup
 from tuner.store.records import Trial
@@ -136,8 +136,8 @@ def test_times_from_another_card_pick_no_finalist():
     )
     second = replace(first, config=configs[1], time_us=0.02)
     failed = replace(first, config=configs[2], status="wrong", time_us=None)
-    with Rig("cpu") as rig:
-        leader, follower, kept = retimed([first, second, failed], task, rig)
+    with Supervisor("cpu") as supervisor:
+        leader, follower, kept = retimed([first, second, failed], task, supervisor)
     assert leader.compared > 0 and leader.value > 1
     assert follower.value == pytest.approx(2 * leader.value)
     assert kept == failed
@@ -162,10 +162,10 @@ def test_a_users_kernel_reaches_a_node_that_lacks_its_files(tmp_path):
     (folder.parent / "extra.h").write_text("// beside the kernel's folder\n")
     source = folder / "attention.cpp"
     source.write_text(text := f'#include "../extra.h"\n{source.read_text()}')
-    parcel = Parcel({"plain_cpu": read_kernel(folder / SPACE.name)})
+    family_files = FamilyFiles({"plain_cpu": read_kernel(folder / SPACE.name)})
     shutil.rmtree(folder.parent)
 
-    path = parcel.unpack()["plain_cpu"].path
+    path = family_files.unpack()["plain_cpu"].path
     assert path.read_text() == text
     assert (path.parent / "../extra.h").exists()
 

@@ -17,7 +17,7 @@ from tuner.core.errors import TunerError, UsageError
 from tuner.core.target import read_users_space
 from tuner.jobs.program.recipe import read_recipe
 from tuner.jobs.program.subject import ProgramSubject
-from tuner.jobs.reproduce.job import Listener, reproduce
+from tuner.jobs.reproduce.reproduction import Listener, reproduce
 from tuner.store.records import Candidate
 from tuner.store.run import read_run
 
@@ -100,8 +100,8 @@ def test_builds_in_place_are_always_the_measured_configs_own(tmp_path):
     assert len({trial.config for trial in run.trials}) == len(run.trials) == 6
     assert run.trials[0].config == {"x": 3}
     assert abs(run.trials[1].config["x"] - 3) <= 2
-    for seat in run.finals[0].contenders:
-        assert set(seat.samples) == {1000 - 30 * (seat.config["x"] - 5) ** 2}
+    for position in run.finals[0].contenders:
+        assert set(position.samples) == {1000 - 30 * (position.config["x"] - 5) ** 2}
     assert (winner.config, winner.metric, winner.start_metric) == ({"x": 5}, 1000, 880)
     assert (winner.build, result.lookup) == ("make X=5", None)
     assert (space.parent / "built").read_text() == "5\n"

@@ -4,7 +4,7 @@ import itertools
 import random
 
 from tuner.core.config import Config
-from tuner.search.subject import Field, Rejected, Subject
+from tuner.search.subject import Participants, Rejected, Subject
 from tuner.store.records import Candidate, Trial
 
 GRID = [Config(x=x, y=y) for x, y in itertools.product(range(12), repeat=2)]
@@ -20,9 +20,9 @@ def bowl(candidate):
     return (100 + 3 * (x - 8) ** 2 + 3 * (y - 3) ** 2) * (10 if candidate.kernel == "slow" else 1)
 
 
-def field(*kernels, **more):
+def participants(*kernels, **more):
     first = [point(0, 0, kernel) for kernel in kernels or ["fast"]]
-    return Field({c.kernel: lambda: GRID for c in first}, first, first[0], **more)
+    return Participants({c.kernel: lambda: GRID for c in first}, first, first[0], **more)
 
 
 class Landscape(Subject):

@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from tests.search.landscape import Landscape, bowl, field, point
+from tests.search.landscape import Landscape, bowl, participants, point
 from tuner.core.config import Config
 from tuner.search.contest import Contest
 from tuner.search.effort import FULL, QUICK
-from tuner.search.final import choose, enter, run_heat, sustained_speedup
+from tuner.search.final import choose, enter, measure_in_rounds, sustained_speedup
 from tuner.search.statistics import estimate
 from tuner.store.records import Candidate
 
@@ -17,7 +17,7 @@ CUDNN, FLASH, UNFUSED = (
 
 
 def contest(subject, effort=QUICK, trials=45, rivals=False, deadline=math.inf, **more):
-    held = Contest(subject, field(**more), effort, trials=trials, seed=0)
+    held = Contest(subject, participants(**more), effort, trials=trials, seed=0)
     if rivals:
         held.survey([FLASH, CUDNN], UNFUSED)
     held.screening.run(deadline, lambda _: None)
@@ -30,7 +30,7 @@ def with_values(values, **options):
 
 def challenger_wins(subject, challenger, seed):
     entered = [enter(subject.trial(c), "best") for c in (point(8, 3), challenger)]
-    return choose(run_heat(subject, entered, QUICK, seed=seed), [0, 1], [0]) == 1
+    return choose(measure_in_rounds(subject, entered, QUICK, seed=seed), [0, 1], [0]) == 1
 
 
 @pytest.mark.parametrize("noise", [0.005, 0.05])
@@ -48,11 +48,11 @@ def test_rounds_are_shuffled_and_go_on_while_the_twins_disagree():
     def rounds(noise):
         subject = Landscape(noise=noise)
         entered = [enter(subject.trial(point(x, 0)), "best") for x in range(4)]
-        heat = run_heat(subject, entered, QUICK)
+        measured = measure_in_rounds(subject, entered, QUICK)
         orders = {tuple(subject.sampled[i : i + 5]) for i in range(0, len(subject.sampled), 5)}
         assert len(orders) > 5
         assert all(len(set(order)) == 4 for order in orders)
-        return len(heat.contenders[0].samples)
+        return len(measured.contenders[0].samples)
 
     assert (rounds(0.0), rounds(0.2)) == QUICK.rounds
 
@@ -81,7 +81,9 @@ def test_the_incumbent_keeps_a_tie_and_no_more(time_us, keeps):
 @pytest.mark.parametrize(("time_us", "winner"), [(80, CUDNN), (100.1, CUDNN), (110, point(8, 3))])
 def test_the_fastest_rival_wins_unless_beaten_and_our_best_is_kept(time_us, winner):
     final = contest(with_values({CUDNN: time_us, FLASH: 300, UNFUSED: 1}), rivals=True)
-    chosen = [final.at(seat).candidate for seat in (final.winner, final.own, final.baseline)]
+    chosen = [
+        final.at(position).candidate for position in (final.winner, final.own, final.baseline)
+    ]
     assert chosen == [winner, point(8, 3), CUDNN]
     assert {c.candidate: c.time_us for c in final.with_role("rival")} == {
         CUDNN: time_us,
@@ -93,11 +95,11 @@ def test_the_fastest_rival_wins_unless_beaten_and_our_best_is_kept(time_us, winn
 def test_a_rival_above_the_tolerance_is_timed_but_cannot_win():
     subject = with_values({CUDNN: 50})
     rival = replace(subject.trial(CUDNN), error=0.2, tolerance=0.1)
-    heat = run_heat(
+    measured = measure_in_rounds(
         subject, [enter(subject.trial(point(8, 3)), "best"), enter(rival, "rival")], QUICK
     )
-    assert heat.contenders[1].time_us == 50
-    assert choose(heat, [0, 1], [1]) == 0
+    assert measured.contenders[1].time_us == 50
+    assert choose(measured, [0, 1], [1]) == 0
 
 
 def test_a_leader_that_crashes_in_the_final_loses_and_the_noise_is_still_measured():

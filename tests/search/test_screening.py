@@ -5,13 +5,13 @@ from concurrent.futures import Future
 
 import pytest
 
-from tests.search.landscape import GRID, Landscape, bowl, field, point
+from tests.search.landscape import GRID, Landscape, bowl, participants, point
 from tuner.search.screening import Screening
-from tuner.search.subject import Field
+from tuner.search.subject import Participants
 
 
 def search(subject, trials, kernels=(), earlier=(), deadline=math.inf):
-    screening, streamed = Screening(subject, field(*kernels), trials, 0, earlier), []
+    screening, streamed = Screening(subject, participants(*kernels), trials, 0, earlier), []
     screening.run(deadline, streamed.append)
     return screening, streamed
 
@@ -77,7 +77,7 @@ def test_builds_that_have_begun_at_the_deadline_are_tried_and_those_that_wait_ar
             running.set_result(None)
 
     subject.build = build
-    Screening(subject, field(), 40, 0).run(time.monotonic() + 1, lambda _: None, finish, 0.5)
+    Screening(subject, participants(), 40, 0).run(time.monotonic() + 1, lambda _: None, finish, 0.5)
     assert subject.tried == [candidate for candidate, _ in builds[:3]]
     assert builds[4:] and all(waiting.cancelled() for _, waiting in builds[4:])
 
@@ -86,7 +86,7 @@ def test_builds_that_have_begun_at_the_deadline_are_tried_and_those_that_wait_ar
 def test_it_builds_well_ahead_of_its_turn_but_leaves_half_of_its_trials_open(trials, builds):
     subject, asked = Landscape(width=16), []
     subject.overlaps, subject.build = True, asked.append
-    Screening(subject, field(), trials, 0).build_ahead()
+    Screening(subject, participants(), trials, 0).build_ahead()
     assert len(asked) == builds
 
 
@@ -94,7 +94,7 @@ def test_a_parameter_is_not_called_idle_where_constraints_hide_its_effect():
     configs = [config for config in GRID if config["y"] < 2 or config["x"] == 11]
     subject, first = Landscape(), [point(0, 0), point(0, 1)]
     subject.fingerprint = lambda candidate: str((candidate.config["x"], candidate.config["y"] // 2))
-    screening = Screening(subject, Field({"fast": lambda: configs}, first, first[0]), 2, 0)
+    screening = Screening(subject, Participants({"fast": lambda: configs}, first, first[0]), 2, 0)
     screening.run(math.inf, lambda _: None)
     assert point(0, 1) not in screening.trials  # it was seen to repeat the first
     assert screening.idle_parameters() == []

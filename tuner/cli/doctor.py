@@ -8,7 +8,7 @@ import click
 from tuner.cli.output import json_option, print_json
 
 if TYPE_CHECKING:
-    from tuner.jobs.doctor.job import Coverage, DeviceReport, Examination, KernelCheck
+    from tuner.jobs.doctor.examination import Coverage, DeviceReport, Examination, KernelCheck
 
 
 @click.command("doctor")
@@ -18,7 +18,7 @@ def command(as_json: bool) -> None:
 
     Exits with status 1 if nothing can be tuned on the first GPU or, with no GPU, on the CPU.
     """
-    from tuner.jobs.doctor.job import doctor
+    from tuner.jobs.doctor.examination import doctor
 
     found = doctor()
     if as_json:

@@ -32,7 +32,7 @@ def command(paths: tuple[Path, ...], kind: str, out: Path | None, as_json: bool)
     A PATH is a lookup file or a folder of them, and an earlier one wins a tie. The default is
     those that serve this machine.
     """
-    from tuner.jobs.export.job import export
+    from tuner.jobs.export.exporting import export
 
     done = export(paths, kind, out, lambda message: warn(printable(message)))
     if as_json:

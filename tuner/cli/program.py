@@ -6,8 +6,8 @@ import click
 
 from tuner.cli.output import print_table, warn
 from tuner.cli.streams import printable_lines
-from tuner.jobs.program.job import Winner
-from tuner.jobs.tune.job import Result
+from tuner.jobs.program.search import Winner
+from tuner.jobs.tune.tuning import Result
 from tuner.store.run import read_run
 
 _COLUMNS = ("", "metric", "95% interval", "against start", "config")
@@ -32,12 +32,16 @@ def _print_final(folder: Path) -> None:
     winner, start = final.at(final.winner), final.at(final.baseline)
     seats = [c for c in final.contenders if c.interval and "twin" not in c.roles]
     rows = []
-    for seat in sorted(seats, key=lambda c: c.value, reverse=run.manifest.goal == "max"):
-        roles = [name for name, c in (("winner", winner), ("start", start)) if c is seat]
-        change = (seat.value - start.value) / abs(start.value) if start and start.value else None
-        interval = " to ".join(f"{end:.6g}" for end in seat.interval or ())
+    for contender in sorted(seats, key=lambda c: c.value, reverse=run.manifest.goal == "max"):
+        roles = [name for name, c in (("winner", winner), ("start", start)) if c is contender]
+        change = (
+            (contender.value - start.value) / abs(start.value) if start and start.value else None
+        )
+        interval = " to ".join(f"{end:.6g}" for end in contender.interval or ())
         shift = "-" if change is None else f"{change:+.1%}"
-        rows.append([", ".join(roles), f"{seat.value:.6g}", interval, shift, str(seat.config)])
+        rows.append(
+            [", ".join(roles), f"{contender.value:.6g}", interval, shift, str(contender.config)]
+        )
     print_table(_COLUMNS, rows, text=("", "config"))
     passed = sum(trial.status == "ok" for trial in run.trials)
     noise = "" if final.noise is None else f" Noise floor: {final.noise:.1%}."

@@ -12,8 +12,8 @@ from tuner.core.text import expanded, printable
 
 if TYPE_CHECKING:
     from tuner.jobs.reproduce.claims import Figure
-    from tuner.jobs.reproduce.job import Finding, Reproduction
     from tuner.jobs.reproduce.originals import Difference
+    from tuner.jobs.reproduce.reproduction import Finding, Reproduction
 
 _COLUMNS = ("problem", "kernel", "against", "claimed", "measured", "verdict")
 
@@ -36,7 +36,7 @@ def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: b
     It judges each kernel's ratio to its baseline, changes nothing, and exits 1 if a kernel has
     become slower or wrong.
     """
-    from tuner.jobs.reproduce.job import Listener, reproduce
+    from tuner.jobs.reproduce.reproduction import Listener, reproduce
 
     listener = Listener((lambda _: None) if as_json else _print_differences, _print_progress)
     result = reproduce(expanded(path), device, [expanded(p) for p in spaces], listener)

@@ -50,8 +50,8 @@ def tune_options(function: F) -> F:
 
 def tune(as_json: bool, **flags: Any) -> None:
     from tuner.cli.display import Display, closing_table, summary
-    from tuner.jobs.tune.job import run
     from tuner.jobs.tune.request import Request
+    from tuner.jobs.tune.tuning import run
     from tuner.store.run import read_run
 
     with Display() as display:

@@ -18,13 +18,13 @@ from tuner.core import forks
 from tuner.core.interpreter import python_command
 from tuner.core.memory_file import memory_file
 
-_KEEPER = Path(__file__).with_name("keeper.py").absolute()
+_GUARD = Path(__file__).with_name("process_guard.py").absolute()
 _KILL_S = 30.0  # a process that is stuck in a driver may never die
 _ANSWER_BYTES = 4096
 
 
 class Process:
-    """Runs `words` under the script `keeper.py`. Its standard output and error are kept together.
+    """Runs `words` under `process_guard.py`. Its standard output and error are kept together.
 
     Args:
         descriptors: those that it inherits, under the same numbers.
@@ -48,8 +48,8 @@ class Process:
             self._socket, theirs = socket_pair()
             stack.enter_context(self._socket)
             with theirs:
-                self._keeper = subprocess.Popen(
-                    [*python_command("-S"), _KEEPER],
+                self._guard = subprocess.Popen(
+                    [*python_command("-S"), _GUARD],
                     cwd=folder or _working_folder(),
                     pass_fds=descriptors,
                     stdin=theirs.fileno(),
@@ -60,7 +60,7 @@ class Process:
             self._files = stack.pop_all()
         environment = {**os.environ, **(variables or {})}
         order = (list(words), environment, list(descriptors), own_temporary_folder)
-        with contextlib.suppress(ConnectionError):  # `wait` tells of a keeper that has died
+        with contextlib.suppress(ConnectionError):  # `wait` tells of a guard that has died
             self._socket.sendall(marshal.dumps(order), socket.MSG_NOSIGNAL)
 
     @property
@@ -92,11 +92,11 @@ class Process:
 
     def kill(self, wait: bool = True) -> None:
         """With `wait` it returns when all of its processes are gone. Safe from any thread."""
-        if self._keeper.returncode is None and not self.is_inherited:
+        if self._guard.returncode is None and not self.is_inherited:
             with contextlib.suppress(OSError):  # it is closed already
                 self._socket.shutdown(socket.SHUT_WR)
             if wait and self.wait(_KILL_S) is not None:
-                self._keeper.wait()
+                self._guard.wait()
 
     def close(self) -> None:
         self.kill()

@@ -18,14 +18,14 @@ from tuner.core.problem import Problem
 from tuner.core.workload import Row, merged
 from tuner.families import NAMES, built_ins
 from tuner.families.family import Family, likeliest_first
-from tuner.jobs.measuring.messages import Served
-from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.measuring.subject import AttentionSubject, pytorch
 from tuner.jobs.tune.entries import choices
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
+from tuner.measuring.messages import Served
+from tuner.measuring.subject import AttentionSubject, pytorch
+from tuner.measuring.supervisor import Supervisor
 from tuner.search.effort import FULL
-from tuner.search.final import enter, run_heat
+from tuner.search.final import enter, measure_in_rounds
 from tuner.search.statistics import estimate
 from tuner.search.subject import Rejected
 from tuner.store.records import TORCH, Candidate, Contender, Trial
@@ -100,24 +100,24 @@ def bench(
         raise unknown("kernel", str(kernel), ("own", TORCH, *NAMES))
     _in_dtypes(request.rows(), dtypes)  # bad input is refused before a worker is started for it
     families = built_ins()
-    with Rig(request.device) as rig:
-        device = rig.facts.device
-        for warning in (*rig.facts.warnings, *rig.facts.busy):
+    with Supervisor(request.device) as supervisor:
+        device = supervisor.facts.device
+        for warning in (*supervisor.facts.warnings, *supervisor.facts.busy):
             warn(warning)
         rows = request.rows(on_cpu=device.vendor == "cpu")
         if request.is_default_workload:
-            rows = fitted(rows, device, rig.ceilings)
+            rows = fitted(rows, device, supervisor.ceilings)
         rows = _in_dtypes(rows, dtypes)
-        _build_ahead(rig, rows, families, kernel)
+        _build_ahead(supervisor, rows, families, kernel)
         deadline = time.monotonic() + (request.budget_s or _ROW_S * len(rows))
         lines: list[Line] = []
         for row in rows:
             seconds = (deadline - time.monotonic()) / (len(rows) - len(lines))
-            subject = AttentionSubject(rig, row.problem, families)
-            lines.append(_line(rig, subject, row, kernel, time.monotonic() + seconds))
+            subject = AttentionSubject(supervisor, row.problem, families)
+            lines.append(_line(supervisor, subject, row, kernel, time.monotonic() + seconds))
             on_line(lines[-1], len(lines), len(rows))
         ok = any(line.backends for line in lines) and not any(line.failed for line in lines)
-        return Benchmark(device, rig.facts.versions, lines, groups(lines), ok)
+        return Benchmark(device, supervisor.facts.versions, lines, groups(lines), ok)
 
 
 def groups(lines: Sequence[Line]) -> list[Group]:
@@ -146,15 +146,15 @@ def _in_dtypes(rows: list[Row], dtypes: Sequence[str]) -> list[Row]:
 
 
 def _build_ahead(
-    rig: Rig, rows: list[Row], families: Mapping[str, Family], kernel: str | None
+    supervisor: Supervisor, rows: list[Row], families: Mapping[str, Family], kernel: str | None
 ) -> None:
     """What the runtime will probably ask for, on all cores. It would build one at a time."""
-    device = rig.facts.device
+    device = supervisor.facts.device
     tiers = Tiers(read_files(lookup_places(), lambda _: None), device)
     builds = []
     for problem in (row.problem for row in rows):
         if likely := _likely(problem, tiers, families, device, kernel):
-            builds.append(AttentionSubject(rig, problem, families).build(likely))
+            builds.append(AttentionSubject(supervisor, problem, families).build(likely))
     futures.wait(builds)
 
 
@@ -179,20 +179,20 @@ def _likely(
 
 
 def _line(
-    rig: Rig, subject: AttentionSubject, row: Row, kernel: str | None, deadline: float
+    supervisor: Supervisor, subject: AttentionSubject, row: Row, kernel: str | None, deadline: float
 ) -> Line:
     problem = row.problem
     line = Line(problem=problem.stated(), title=str(problem), group=row.group)
     try:
-        staged = subject.stage()
-        if staged.refusal:
-            return replace(line, notes=(f"skipped: {staged.refusal}",))
-        served: Served = rig.call("served", kernel)
+        loading = subject.load()
+        if loading.refusal:
+            return replace(line, notes=(f"skipped: {loading.refusal}",))
+        served: Served = supervisor.call("served", kernel)
     except (TunerError, Rejected) as fault:
         return replace(line, notes=(f"failed: {fault.args[-1]}",), failed=True)
 
-    results = _measure(subject, served.candidate, staged.rivals, deadline)
-    sampled = [c for name in staged.rivals if (c := results[pytorch(name)]).samples]
+    results = _measure(subject, served.candidate, loading.rivals, deadline)
+    sampled = [c for name in loading.rivals if (c := results[pytorch(name)]).samples]
     baseline = min(sampled, key=lambda contender: contender.value, default=None)
     ours = results[served.candidate] if served.candidate else None
     time_us = ours.time_us if ours else None
@@ -203,7 +203,7 @@ def _line(
         line,
         source=served.source,
         served=_timing(ours) if ours else None,
-        backends={name: _timing(results[pytorch(name)]) for name in (*staged.rivals, "unfused")},
+        backends={name: _timing(results[pytorch(name)]) for name in (*loading.rivals, "unfused")},
         baseline=baseline.config["backend"] if baseline else None,
         speed_up=baseline.value / time_us if baseline and time_us else None,
         speed_up_interval=_interval(ours, baseline) if ours and baseline else None,
@@ -231,8 +231,10 @@ def _measure(
     affordable = int((deadline - time.monotonic()) / (len(entered) * _SAMPLE_S))
     rounds = min(max(affordable, _ROUNDS[0]), _ROUNDS[1])
     effort = replace(FULL, rounds=(rounds, rounds), sample_s=(_SAMPLE_S, _SAMPLE_S), warm_rounds=0)
-    heat = run_heat(subject, entered, effort, twin=False, seed=zlib.crc32(subject.name.encode()))
-    return results | {contender.candidate: contender for contender in heat.contenders}
+    measured = measure_in_rounds(
+        subject, entered, effort, twin=False, seed=zlib.crc32(subject.name.encode())
+    )
+    return results | {contender.candidate: contender for contender in measured.contenders}
 
 
 def _glance(subject: AttentionSubject, trial: Trial) -> Contender:

@@ -7,9 +7,9 @@ from concurrent import futures
 from dataclasses import replace
 
 from tuner.search.effort import Effort
-from tuner.search.final import Heat, choose, enter, run_heat
+from tuner.search.final import Measurements, choose, enter, measure_in_rounds
 from tuner.search.screening import Screening
-from tuner.search.subject import Field, Subject
+from tuner.search.subject import Participants, Subject
 from tuner.store.records import TORCH, Candidate, Contender, Final, Role, Trial
 
 _WITHIN_REACH = 0.2  # screening never errs by so much, so what is further behind cannot win
@@ -24,15 +24,20 @@ class Contest:
     def __init__(
         self,
         subject: Subject,
-        field: Field,
+        participants: Participants,
         effort: Effort,
         *,
         trials: int,
         seed: int,
         earlier: Iterable[Trial] = (),
     ) -> None:
-        self.screening = Screening(subject, field, trials, seed, earlier)
-        self._subject, self._field, self._effort, self._seed = subject, field, effort, seed
+        self.screening = Screening(subject, participants, trials, seed, earlier)
+        self._subject, self._participants, self._effort, self._seed = (
+            subject,
+            participants,
+            effort,
+            seed,
+        )
         self._unlogged: dict[Candidate, Trial] = {}
         self._outsiders: list[Contender] = []
         self._rivals: Sequence[Candidate] | None = None
@@ -43,8 +48,8 @@ class Contest:
         entered = [enter(self._trial(rival), "rival") for rival in rivals]
         entered.append(enter(self._trial(unfused), "unfused"))
         brief = replace(self._effort, rounds=(_SIDE_ROUNDS, _SIDE_ROUNDS), warm_rounds=0)
-        heat = run_heat(self._subject, entered, brief, deadline=0, twin=False)
-        self._outsiders = list(heat.contenders)
+        measured = measure_in_rounds(self._subject, entered, brief, deadline=0, twin=False)
+        self._outsiders = list(measured.contenders)
         return next(iter(self._rivals_in_reach()), None)
 
     def decide(self, deadline: float) -> Final:
@@ -62,12 +67,12 @@ class Contest:
             settling_s = self._subject.settling_s() if self._effort.settled_rounds else 0.0
             if not (self._effort.neighbours and (own := final.at(final.own))):
                 break
-            heat = self._neighbours(own.candidate, deadline)
-            final = replace(final, neighbours=heat.contenders)
-            better = choose(heat, range(len(heat.contenders)), [0], self._subject.goal)
+            measured = self._neighbours(own.candidate, deadline)
+            final = replace(final, neighbours=measured.contenders)
+            better = choose(measured, range(len(measured.contenders)), [0], self._subject.goal)
             if not better or time.monotonic() >= deadline:
                 break
-            if (challenger := heat.contenders[better].candidate) in finalists:
+            if (challenger := measured.contenders[better].candidate) in finalists:
                 break
             finalists = [challenger, own.candidate, *finalists[:2]]
         return replace(self._settled(final, settling_s, deadline), idle_parameters=tuple(idle))
@@ -91,11 +96,11 @@ class Contest:
         deadline: float,
         after: Final | None = None,
     ) -> Final:
-        field, goal = self._field, self._subject.goal
+        participants, goal = self._participants, self._subject.goal
         groups: dict[Role, Sequence[Candidate]] = {
             "best": finalists,
-            "default": [field.default] if field.default else [],
-            "incumbent": field.incumbents,
+            "default": [participants.default] if participants.default else [],
+            "incumbent": participants.incumbents,
             "rival": [rival.candidate for rival in self._rivals_in_reach()],
         }
         names = list(dict.fromkeys(c for group in groups.values() for c in group))
@@ -105,30 +110,32 @@ class Contest:
             enter(self._trial(c), *(role for role, group in groups.items() if c in group))
             for c in names
         ]
-        heat = run_heat(self._subject, entered, effort, deadline=deadline, seed=self._seed)
+        measured = measure_in_rounds(
+            self._subject, entered, effort, deadline=deadline, seed=self._seed
+        )
 
-        ours = [seat for seat, candidate in enumerate(names) if candidate.kernel != TORCH]
-        timed = [s for s in range(len(names)) if s not in ours and heat.contenders[s].samples]
-        rival = min(timed, key=lambda s: self.screening.cost(heat.contenders[s]), default=None)
-        incumbents = [names.index(candidate) for candidate in field.incumbents]
-        default = names.index(field.default) if field.default else None
-        own = choose(heat, ours, [0] if after else [*incumbents, default], goal)
+        ours = [position for position, candidate in enumerate(names) if candidate.kernel != TORCH]
+        timed = [s for s in range(len(names)) if s not in ours and measured.contenders[s].samples]
+        rival = min(timed, key=lambda s: self.screening.cost(measured.contenders[s]), default=None)
+        incumbents = [names.index(candidate) for candidate in participants.incumbents]
+        default = names.index(participants.default) if participants.default else None
+        own = choose(measured, ours, [0] if after else [*incumbents, default], goal)
         if won := after and after.at(after.winner):  # a beaten incumbent has no second tie to keep
-            incumbents = [seat for seat in incumbents if names[seat] == won.candidate]
-        started = default is not None and heat.contenders[default].status == "ok"
+            incumbents = [position for position in incumbents if names[position] == won.candidate]
+        started = default is not None and measured.contenders[default].status == "ok"
         return Final(
             problem=self._subject.name,
             contenders=(
-                *heat.contenders,
+                *measured.contenders,
                 *(c for c in self._outsiders if c.candidate not in names),
             ),
-            winner=choose(heat, range(len(names)), [*incumbents, rival, own], goal),
+            winner=choose(measured, range(len(names)), [*incumbents, rival, own], goal),
             own=own,
             baseline=default if started and self._rivals is None else rival,
-            noise=heat.noise,
+            noise=measured.noise,
         )
 
-    def _neighbours(self, centre: Candidate, deadline: float) -> Heat:
+    def _neighbours(self, centre: Candidate, deadline: float) -> Measurements:
         """Those that the search tried, and as many more as there is time to build and check."""
         around, width = self.screening.proposals.around(centre), self._subject.width
         untried = [c for c in around if not self._is_tried(c)]
@@ -141,7 +148,7 @@ class Contest:
         entered += [enter(self._trial(c), "neighbour") for c in around if self._is_tried(c)]
         rounds = max(_SIDE_ROUNDS, self._effort.rounds[0] // 2)
         brief = replace(self._effort, rounds=(rounds, rounds), warm_rounds=0)
-        return run_heat(self._subject, entered, brief, deadline=deadline, seed=self._seed)
+        return measure_in_rounds(self._subject, entered, brief, deadline=deadline, seed=self._seed)
 
     def _check_in_time(self, batch: list[Candidate], deadline: float) -> None:
         builds = [self._subject.build(candidate) for candidate in batch]

@@ -12,13 +12,13 @@ from tuner.search.subject import Rejected, Subject
 from tuner.store.records import Candidate, Contender, Goal, Role, Trial
 
 _ROUNDS_TO_PLAN = 1.5  # times the fewest: samples are sized so that this many fit the time left
-_SLOW_HEAT_S = 10.0  # a late heat that has taken so long may end after fewer rounds
+_SLOW_FINAL_S = 10.0  # a late final that has taken so long may end after fewer rounds
 _SLOW_ROUNDS = 5
 _SUSTAINED_S = 0.4
 
 
 @dataclass(frozen=True)
-class Heat:
+class Measurements:
     contenders: tuple[Contender, ...]  # in the order that they were entered, and then the twin
     noise: float | None  # None without twins
 
@@ -27,7 +27,7 @@ def enter(trial: Trial, *roles: Role) -> Contender:
     return Contender(**vars(trial), roles=roles)
 
 
-def run_heat(
+def measure_in_rounds(
     subject: Subject,
     entered: Sequence[Contender],
     effort: Effort,
@@ -35,43 +35,49 @@ def run_heat(
     deadline: float = math.inf,
     seed: int = 0,
     twin: bool = True,
-) -> Heat:
+) -> Measurements:
     """Samples those whose trial was ok, and the first of them twice, until the noise is small.
 
     The fewest rounds are run whatever the `deadline`. If one fails, the rest start again.
     """
-    seats = list(entered)
-    running = [seat for seat, contender in enumerate(seats) if contender.status == "ok"]
-    twins = (running[0], len(seats)) if twin and running else ()
+    contenders = list(entered)
+    running = [
+        position for position, contender in enumerate(contenders) if contender.status == "ok"
+    ]
+    twins = (running[0], len(contenders)) if twin and running else ()
     if twins:
-        running.append(len(seats))
-        seats.append(replace(seats[running[0]], roles=("twin",)))
-    samplers = {seat: subject.sampler(seats[seat].candidate) for seat in running}
-    samples: dict[int, list[float]] = {seat: [] for seat in running}
+        running.append(len(contenders))
+        contenders.append(replace(contenders[running[0]], roles=("twin",)))
+    samplers = {position: subject.sampler(contenders[position].candidate) for position in running}
+    samples: dict[int, list[float]] = {position: [] for position in running}
     seconds = _sample_s(effort, len(running), deadline)
-    patience = max(deadline, time.monotonic() + _SLOW_HEAT_S)
+    patience = max(deadline, time.monotonic() + _SLOW_FINAL_S)
     (fewest, most), shuffler, noise = effort.rounds, random.Random(seed), None
 
     for rounds in range(1 - effort.warm_rounds, most + 1):
-        for seat in shuffler.sample(running, len(running)):
+        for position in shuffler.sample(running, len(running)):
             try:
-                value = samplers[seat](seconds)
+                value = samplers[position](seconds)
             except Rejected as fault:
-                rest = _without(entered, seats[seat].candidate, fault)
-                return run_heat(subject, rest, effort, deadline=deadline, seed=seed, twin=twin)
+                rest = _without(entered, contenders[position].candidate, fault)
+                return measure_in_rounds(
+                    subject, rest, effort, deadline=deadline, seed=seed, twin=twin
+                )
             if rounds > 0:
-                samples[seat].append(_rounded(value))
+                samples[position].append(_rounded(value))
         if rounds >= fewest or (rounds >= _SLOW_ROUNDS and time.monotonic() > patience):
-            noise = noise_floor(*(samples[seat] for seat in twins)) if twins else None
+            noise = noise_floor(*(samples[position] for position in twins)) if twins else None
             if noise is None or noise <= effort.noise or time.monotonic() >= deadline:
                 break
-    return Heat(tuple(_settled(c, samples.get(seat)) for seat, c in enumerate(seats)), noise)
+    return Measurements(
+        tuple(_settled(c, samples.get(position)) for position, c in enumerate(contenders)), noise
+    )
 
 
 def sustained_speedup(subject: Subject, ours: Candidate, theirs: Candidate) -> float | None:
     """Their time over ours, with each running alone for long enough to settle at its own clock.
 
-    In a heat all share one clock, which at the power limit flatters the hungrier kernel: on an H200
+    In rounds all share one clock, which at the power limit flatters the hungrier kernel: on an H200
     a lead of 1.21 over cuDNN was 1.14 alone. That is too slow and too noisy to choose a winner by.
     """
     try:
@@ -81,18 +87,20 @@ def sustained_speedup(subject: Subject, ours: Candidate, theirs: Candidate) -> f
 
 
 def choose(
-    heat: Heat, among: Sequence[int], holders: Sequence[int | None], goal: Goal = "min"
+    measured: Measurements, among: Sequence[int], holders: Sequence[int | None], goal: Goal = "min"
 ) -> int | None:
     """The first of the `holders` that the best `among` these does not beat, or else that best."""
-    standing = [seat for seat in among if may_win(heat.contenders[seat])]
+    standing = [position for position in among if may_win(measured.contenders[position])]
     if not standing:
         return None
-    best = (min if goal == "min" else max)(standing, key=lambda seat: heat.contenders[seat].value)
-    leading = heat.contenders[best].samples
+    best = (min if goal == "min" else max)(
+        standing, key=lambda position: measured.contenders[position].value
+    )
+    leading = measured.contenders[best].samples
     for holder in holders:
         if holder is not None and holder in standing:
-            held = heat.contenders[holder].samples
-            if not is_gain(leading, held, heat.noise or 0.0, goal):
+            held = measured.contenders[holder].samples
+            if not is_gain(leading, held, measured.noise or 0.0, goal):
                 return holder
     return best
 

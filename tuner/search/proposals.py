@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from tuner.core.config import Config
 from tuner.search.sampler import Proposer
-from tuner.search.subject import Field, Subject
+from tuner.search.subject import Participants, Subject
 from tuner.store.records import Candidate
 
 _HOPELESS = 2.0  # a kernel whose first configs are so many times slower is searched last
@@ -15,8 +15,8 @@ _HOPELESS = 2.0  # a kernel whose first configs are so many times slower is sear
 class Proposals:
     """The sampler sees only the kernels that are worth a search, until it has used those up."""
 
-    def __init__(self, subject: Subject, field: Field, seed: int) -> None:
-        self._subject, self._field, self._seed = subject, field, seed
+    def __init__(self, subject: Subject, participants: Participants, seed: int) -> None:
+        self._subject, self._participants, self._seed = subject, participants, seed
         self.configs = functools.cache(self._list)
         self._costs: dict[Candidate, float | None] = {}
         self._asked: set[Candidate] = set()
@@ -26,7 +26,7 @@ class Proposals:
 
     def ask(self, count: int) -> list[Candidate]:
         """Up to `count` candidates that were neither asked for nor told before."""
-        first = [c for c in dict.fromkeys(self._field.first) if c not in self._asked]
+        first = [c for c in dict.fromkeys(self._participants.first) if c not in self._asked]
         chosen = first[:count]
         self._asked.update(chosen)
         while len(chosen) < count:
@@ -49,15 +49,15 @@ class Proposals:
 
     def around(self, centre: Candidate) -> list[Candidate]:
         """The valid configs that differ from this one in a single value."""
-        configs = self.configs(centre.kernel) if centre.kernel in self._field.spaces else []
+        configs = self.configs(centre.kernel) if centre.kernel in self._participants.spaces else []
         near = (c for c in configs if len(c.items() - centre.config.items()) == 1)
         return [Candidate(centre.kernel, config) for config in near]
 
     def _list(self, kernel: str) -> list[Config]:
-        return list(self._field.spaces[kernel]())
+        return list(self._participants.spaces[kernel]())
 
     def _promising(self) -> list[str]:
-        kernels, first = list(self._field.spaces), self._field.first
+        kernels, first = list(self._participants.spaces), self._participants.first
         if self._exhausted or not first:
             return kernels
         if any(candidate not in self._costs for candidate in first):
@@ -75,7 +75,7 @@ class Proposals:
         listed = [
             Candidate(kernel, config) for kernel in kernels for config in self.configs(kernel)
         ]
-        first = [candidate for candidate in self._field.first if candidate.kernel in kernels]
+        first = [candidate for candidate in self._participants.first if candidate.kernel in kernels]
         self._candidates = list(dict.fromkeys([*listed, *first]))
         self._positions = {candidate: i for i, candidate in enumerate(self._candidates)}
         self._sharing: dict[Hashable, list[int]] = defaultdict(list)
@@ -85,7 +85,7 @@ class Proposals:
             [{**c.config, "kernel": c.kernel} for c in self._candidates],
             seed=self._seed,
             first=[self._positions[candidate] for candidate in first],
-            outward=self._field.outward,
+            outward=self._participants.outward,
         )
         for candidate, cost in self._costs.items():
             if candidate in self._positions:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.core.config import Config
 from tuner.search.proposals import Proposals
-from tuner.search.subject import Field, Subject
+from tuner.search.subject import Participants, Subject
 from tuner.store.records import Candidate, Trial
 
 _LEAST_WINDOW = 4
@@ -17,13 +17,18 @@ class Screening:
     """`earlier` trials, from an interrupted run, count towards `trials` and are not repeated."""
 
     def __init__(
-        self, subject: Subject, field: Field, trials: int, seed: int, earlier: Iterable[Trial] = ()
+        self,
+        subject: Subject,
+        participants: Participants,
+        trials: int,
+        seed: int,
+        earlier: Iterable[Trial] = (),
     ) -> None:
         self.subject = subject
         self.trials: dict[Candidate, Trial] = {}
-        self.proposals = Proposals(subject, field, seed)
+        self.proposals = Proposals(subject, participants, seed)
         self._limit = trials
-        self._first = field.first
+        self._first = participants.first
         self._by_fingerprint: dict[str, Trial] = {}
         self._duplicates: dict[Candidate, Trial] = {}
         self._building: dict[Candidate, futures.Future[Any]] = {}

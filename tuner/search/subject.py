@@ -50,7 +50,7 @@ class Subject(ABC):
         return candidate
 
     def settling_s(self) -> float:
-        """Asked after a heat: how long a sample must be to owe nothing to the one before it."""
+        """Asked after a final: how long a sample must be to owe nothing to the one before it."""
         return 0.0
 
     def fingerprint(self, candidate: Candidate) -> str:
@@ -59,7 +59,7 @@ class Subject(ABC):
 
 
 @dataclass(frozen=True)
-class Field:
+class Participants:
     """Who takes part in one search and its final."""
 
     # For each kernel, what lists its valid configs. That can be slow, so it is called at need.

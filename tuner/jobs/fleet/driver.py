@@ -16,7 +16,7 @@ from tuner.core.problem import Problem
 from tuner.core.workload import Row
 from tuner.families.family import Family
 from tuner.jobs.fleet.cluster import living_nodes
-from tuner.jobs.fleet.parcel import Parcel
+from tuner.jobs.fleet.family_files import FamilyFiles
 from tuner.jobs.fleet.pools import Pool, cause, find_pools
 from tuner.jobs.fleet.remote import Ledger, tune_problem
 from tuner.jobs.tune.campaign import Campaign
@@ -61,7 +61,7 @@ class Driver:
         self, request: Request, families: Mapping[str, Family], progress: Progress
     ) -> None:
         self._request, self._families, self._progress = request, families, progress
-        self._parcel = Parcel(families)
+        self._family_files = FamilyFiles(families)
         self._jobs: list[_Job] = []
         self._running: dict[Any, _Job] = {}
         self._filed = self._finished = 0
@@ -69,7 +69,7 @@ class Driver:
 
     def run(self, rows_for: RowsFor) -> list[Campaign]:
         started = time.monotonic()
-        pools = find_pools(self._request, self._parcel, self._progress)
+        pools = find_pools(self._request, self._family_files, self._progress)
         start_up_s = time.monotonic() - started
         for warning in dict.fromkeys(w for pool in pools for w in pool.survey.facts.warnings):
             self._progress.warn(warning)
@@ -114,7 +114,7 @@ class Driver:
             task = campaign.task(problem)
             self._jobs.append(job := _Job(pool, campaign, problem, list(task.earlier)))
             arguments = (
-                self._parcel,
+                self._family_files,
                 pool.survey.facts,
                 seconds,
                 self._ledger,

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tuner.core.errors import TunerError
 from tuner.jobs.fleet.cluster import Node, living_nodes
-from tuner.jobs.fleet.parcel import Parcel
+from tuner.jobs.fleet.family_files import FamilyFiles
 from tuner.jobs.fleet.remote import Survey, survey
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
@@ -38,7 +38,7 @@ class Pool:
         return _card(self.nodes, self.on_cpu) | {"label_selector": {"ray.io/node-id": f"in({ids})"}}
 
 
-def find_pools(request: Request, parcel: Parcel, progress: Progress) -> list[Pool]:
+def find_pools(request: Request, family_files: FamilyFiles, progress: Progress) -> list[Pool]:
     """The largest first. A node that cannot tune is left out, with a warning."""
     nodes = living_nodes()
     on_cpu = request.device == "cpu" or not (request.device or any(node.gpus for node in nodes))
@@ -52,7 +52,7 @@ def find_pools(request: Request, parcel: Parcel, progress: Progress) -> list[Poo
             scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
             **_card([node], on_cpu),
         )
-        .remote("cpu" if on_cpu else "cuda:0", parcel, rows)
+        .remote("cpu" if on_cpu else "cuda:0", family_files, rows)
         for node in nodes
     }
     models: dict[object, dict[Node, Survey]] = defaultdict(dict)

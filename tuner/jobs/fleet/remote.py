@@ -11,12 +11,12 @@ import ray
 from tuner.core.device import Device
 from tuner.core.errors import TunerError
 from tuner.core.workload import Row
-from tuner.jobs.fleet.parcel import Parcel
-from tuner.jobs.measuring.messages import Facts
-from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.measuring.subject import AttentionSubject
+from tuner.jobs.fleet.family_files import FamilyFiles
 from tuner.jobs.tune.sizing import fitted
 from tuner.jobs.tune.task import Task, Tuning
+from tuner.measuring.messages import Facts
+from tuner.measuring.subject import AttentionSubject
+from tuner.measuring.supervisor import Supervisor
 from tuner.store.publishing import without_private_text
 from tuner.store.records import Ceilings, Final, Trial
 
@@ -45,23 +45,27 @@ class Ledger:
         return self._trials[count:]
 
 
-def survey(device_name: str, parcel: Parcel, default_rows: list[Row]) -> Survey:
-    parcel.unpack()
-    with Rig(device_name) as rig:
+def survey(device_name: str, family_files: FamilyFiles, default_rows: list[Row]) -> Survey:
+    family_files.unpack()
+    with Supervisor(device_name) as supervisor:
         known: dict[str, Ceilings] = {}
-        fitted(default_rows, rig.facts.device, lambda d: known.setdefault(d, rig.ceilings(d)))
-        return Survey(rig.facts, known)
+        fitted(
+            default_rows,
+            supervisor.facts.device,
+            lambda d: known.setdefault(d, supervisor.ceilings(d)),
+        )
+        return Survey(supervisor.facts, known)
 
 
 def tune_problem(
-    task: Task, parcel: Parcel, model: Facts, seconds: float, ledger: Any, key: Hashable
+    task: Task, family_files: FamilyFiles, model: Facts, seconds: float, ledger: Any, key: Hashable
 ) -> Final:
     """Ray runs this again elsewhere if its node is lost, and it then goes on from the ledger."""
     earlier = [*task.earlier, *ray.get(ledger.of.remote(key))]
-    task = replace(task, families=parcel.unpack())
-    with Rig(model.name) as rig:
-        _require_model(rig.facts.device, model.device)
-        tuning = Tuning(replace(task, earlier=retimed(earlier, task, rig)), rig)
+    task = replace(task, families=family_files.unpack())
+    with Supervisor(model.name) as supervisor:
+        _require_model(supervisor.facts.device, model.device)
+        tuning = Tuning(replace(task, earlier=retimed(earlier, task, supervisor)), supervisor)
         # Only this node knows its own home, user and host.
         final = tuning.run(
             lambda trial: ray.get(ledger.add.remote(key, without_private_text(trial))), seconds
@@ -69,14 +73,14 @@ def tune_problem(
         return without_private_text(final)
 
 
-def retimed(earlier: Sequence[Trial], task: Task, rig: Rig) -> tuple[Trial, ...]:
+def retimed(earlier: Sequence[Trial], task: Task, supervisor: Supervisor) -> tuple[Trial, ...]:
     """Trials that another card may have made, such that none of its times can pick a finalist.
 
     The leaders are measured again here. The rest keep their order behind them, to guide the search.
     """
     passed = sorted((trial for trial in earlier if trial.status == "ok"), key=lambda t: t.value)
-    subject = AttentionSubject(rig, task.problem, task.families)
-    if not passed or subject.stage().refusal:
+    subject = AttentionSubject(supervisor, task.problem, task.families)
+    if not passed or subject.load().refusal:
         return tuple(earlier)
     leaders = passed[: task.effort.finalists]
     for trial in leaders:

@@ -13,7 +13,7 @@ from tuner.core.paths import results_folder, shipped
 from tuner.core.problem import Problem
 from tuner.jobs.lookups.places import expand, run_folder
 from tuner.jobs.lookups.standing import standing
-from tuner.search.final import Heat, choose
+from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
 from tuner.store.lookup import Choice, Entry, read_lookup
 from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
@@ -127,8 +127,8 @@ def _run_faults(
 
 
 def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[str]:
-    seats: dict[int | None, Contender] = dict(enumerate(final.contenders))
-    winner, own, rival = map(seats.get, (final.winner, final.own, final.baseline))
+    contenders: dict[int | None, Contender] = dict(enumerate(final.contenders))
+    winner, own, rival = map(contenders.get, (final.winner, final.own, final.baseline))
     yield from _choice_faults(entry, winner, manifest)
     if entry.own:
         yield from (f"own: {fault}" for fault in _choice_faults(entry.own, own, manifest))
@@ -146,12 +146,17 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
 
 def _holds_its_place(final: Final, rounds: int) -> bool:
     """The final's own rule, on times taken afresh from the samples."""
-    seats = [seat for seat, c in enumerate(final.contenders) if len(c.samples) == rounds]
+    contenders = [
+        position for position, c in enumerate(final.contenders) if len(c.samples) == rounds
+    ]
     timed = tuple(
-        c.with_value(estimate(c.samples).value) if seat in seats else c
-        for seat, c in enumerate(final.contenders)
+        c.with_value(estimate(c.samples).value) if position in contenders else c
+        for position, c in enumerate(final.contenders)
     )
-    return choose(Heat(timed, final.noise), seats, [final.winner]) in (final.winner, None)
+    return choose(Measurements(timed, final.noise), contenders, [final.winner]) in (
+        final.winner,
+        None,
+    )
 
 
 def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest) -> Iterator[str]:

@@ -12,8 +12,8 @@ from tuner.jobs.lookups.standing import Standing, entry_standing, is_faster
 from tuner.store.lookup import Entry, read_lookup
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
-Verdict = Literal["slower", "faster", "removed", "added", "same"]
-VERDICTS: tuple[Verdict, ...] = ("slower", "faster", "removed", "added", "same")
+Direction = Literal["slower", "faster", "removed", "added", "same"]
+VERDICTS: tuple[Direction, ...] = ("slower", "faster", "removed", "added", "same")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Listing:
 @dataclass(frozen=True)
 class Change:
     problem: Problem
-    verdict: Verdict
+    verdict: Direction
     old: Entry | None
     new: Entry | None
     speed_up: float | None  # the old time over the new
@@ -94,7 +94,7 @@ def _served(name: str, device: Device, files: list[LookupFile]) -> Served:
 def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
     if old is None or new is None:
         return Change(problem, "added" if old is None else "removed", old, new, None)
-    verdict: Verdict = "faster" if is_faster(new, old) else "same"
+    verdict: Direction = "faster" if is_faster(new, old) else "same"
     if is_faster(old, new):
         verdict = "slower"
     return Change(problem, verdict, old, new, old.time_us / new.time_us)

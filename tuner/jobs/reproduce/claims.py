@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from tuner.core.config import Config
 from tuner.core.problem import Problem
-from tuner.jobs.measuring.messages import POWER_LIMITED
+from tuner.measuring.messages import POWER_LIMITED
 from tuner.report.subjects import subjects
 from tuner.search.effort import FULL
 from tuner.search.final import may_win
@@ -15,8 +15,8 @@ from tuner.store.lookup import Choice, Entry
 from tuner.store.records import TORCH, Candidate, Contender, Goal
 from tuner.store.run import Run
 
-Verdict = Literal["holds", "better", "slower", "wrong", "failed", "not comparable", "skipped"]
-FAILING: tuple[Verdict, ...] = ("slower", "wrong", "failed")
+ClaimStatus = Literal["holds", "better", "slower", "wrong", "failed", "not comparable", "skipped"]
+FAILING: tuple[ClaimStatus, ...] = ("slower", "wrong", "failed")
 
 # How far a ratio may move beyond its intervals, which cover one run's noise and not another
 # card of the model or another temperature.
@@ -107,7 +107,7 @@ def is_busy(notes: Iterable[str]) -> bool:
     return any("busy" in note for note in notes)
 
 
-def fault(ours: Contender) -> tuple[Verdict, str] | None:
+def fault(ours: Contender) -> tuple[ClaimStatus, str] | None:
     """What is wrong with it, apart from its speed."""
     if ours.status == "wrong":
         return "wrong", ours.reason
@@ -116,7 +116,7 @@ def fault(ours: Contender) -> tuple[Verdict, str] | None:
     return None if may_win(ours) else ("wrong", "its error is above the tolerance")
 
 
-def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[Verdict, str]:
+def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[ClaimStatus, str]:
     """By the ratio to the baseline, since absolute times move between machines."""
     then, now = claimed.speed_up, measured.speed_up
     if then is None:

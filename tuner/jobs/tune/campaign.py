@@ -15,11 +15,8 @@ from tuner.core.privacy import Aliases
 from tuner.core.problem import Problem
 from tuner.core.workload import Row
 from tuner.families.family import Family
-from tuner.jobs.measuring.messages import Facts
-from tuner.jobs.measuring.rig import Rig
 from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.entries import choices, entry_of, shipped_entries
-from tuner.jobs.tune.guests import welcomed
 from tuner.jobs.tune.hints import Hints
 from tuner.jobs.tune.precedence import Precedence
 from tuner.jobs.tune.progress import Progress
@@ -28,6 +25,9 @@ from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.resume import new_manifest, resumed
 from tuner.jobs.tune.sizing import load
 from tuner.jobs.tune.task import Task, Tuning
+from tuner.jobs.tune.user_kernels import checked_user_kernels
+from tuner.measuring.messages import Facts
+from tuner.measuring.supervisor import Supervisor
 from tuner.search.effort import START_UP_S, default_budget_s, shares
 from tuner.store.lookup import Entry, Lookup
 from tuner.store.publishing import with_hidden_values
@@ -49,18 +49,18 @@ class Campaign:
     ) -> None:
         self._request, self._families, self._progress = request, families, progress
         self._device = device = facts.device
-        guests = welcomed(families, rows, device, progress.warn)
+        user_kernels = checked_user_kernels(families, rows, device, progress.warn)
         self._searched = tuple(
             name
             for name, family in families.items()
-            if name in (*guests, *(request.kernels or families))
+            if name in (*user_kernels, *(request.kernels or families))
             and any(not family.refusal(row.problem, device) for row in rows)
         )
         if not self._searched:
             asked = request.kernels or families
             why = "; ".join(f"{n}: {families[n].refusal(rows[0].problem, device)}" for n in asked)
             raise UsageError(f"no kernel serves {rows[0].problem} on {device.name} ({why})")
-        self._aliases = {name: Aliases(families[name].space.parameters) for name in guests}
+        self._aliases = {name: Aliases(families[name].space.parameters) for name in user_kernels}
         new = self._new_manifest(rows, facts)
         run = resumed(request, new, progress, self._aliases, self._is_known)
         self.manifest, runs = run.manifest, request.folder / "runs"
@@ -166,7 +166,7 @@ class Campaign:
         self._publish(final)
         self._progress.problem_ended(final)
 
-    def run_on(self, rig: Rig, started: float) -> None:
+    def run_on(self, supervisor: Supervisor, started: float) -> None:
         """The waiting problems in turn. Time that one leaves or overdraws goes to the rest."""
         deadline, waiting = self.deadline(started), self.waiting
         to_come = sum(self.trials(p) - len(self._earlier[p.as_shape()]) for p in waiting)
@@ -179,13 +179,13 @@ class Campaign:
             if ranking:
                 self._hints.note(waiting[position], ranking[0].candidate)
             for problem in waiting[position + 1 : position + 2]:
-                prepared[problem] = Tuning(self.task(problem), rig)
+                prepared[problem] = Tuning(self.task(problem), supervisor)
 
         for position, problem in enumerate(waiting):
             overrun.review(len(waiting) - position)
             earlier = tuple(self._earlier[problem.as_shape()])
             self._progress.problem_started(str(problem), self.trials(problem), earlier)
-            tuning = prepared.pop(problem, None) or Tuning(self.task(problem), rig)
+            tuning = prepared.pop(problem, None) or Tuning(self.task(problem), supervisor)
             seconds = self.share(problem) / shares_left[position] * (deadline - time.monotonic())
             final = tuning.run(
                 self.add_trial,

@@ -71,7 +71,7 @@ def resumed(
         tuple(with_restored_values(final, aliases) for final in run.finals),
     )
     folder = runs / run.manifest.id
-    chosen = (final.at(seat) for final in run.finals for seat in (final.winner, final.own))
+    chosen = (final.at(position) for final in run.finals for position in (final.winner, final.own))
     for candidate in dict.fromkeys(trial.candidate for trial in (*run.trials, *chosen) if trial):
         if not is_known(candidate):
             raise UsageError(

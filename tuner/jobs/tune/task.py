@@ -10,13 +10,13 @@ from tuner.core.device import Device
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.families.family import Family, likeliest_first
-from tuner.jobs.measuring.messages import POWER_LIMITED
-from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.measuring.subject import AttentionSubject, pytorch
+from tuner.measuring.messages import POWER_LIMITED
+from tuner.measuring.subject import AttentionSubject, pytorch
+from tuner.measuring.supervisor import Supervisor
 from tuner.search.contest import Contest
 from tuner.search.effort import Effort
 from tuner.search.final import sustained_speedup
-from tuner.search.subject import Field
+from tuner.search.subject import Participants
 from tuner.store.records import TORCH, Candidate, Contender, Final, Trial
 
 _NOISY = 0.05
@@ -40,21 +40,21 @@ class Task:
 
 
 class Tuning:
-    """A task on a rig. On a GPU its first compiles start at once, so make it ahead of time."""
+    """A task on a device. On a GPU its first compiles start at once, so make it ahead of time."""
 
-    def __init__(self, task: Task, rig: Rig) -> None:
-        self._task, self._rig = task, rig
-        self._subject = AttentionSubject(rig, task.problem, task.families)
-        self._field = _field(task, rig.facts.device)
+    def __init__(self, task: Task, supervisor: Supervisor) -> None:
+        self._task, self._supervisor = task, supervisor
+        self._subject = AttentionSubject(supervisor, task.problem, task.families)
+        self._candidates = _candidates(task, supervisor.facts.device)
         self._contest = Contest(
             self._subject,
-            self._field,
+            self._candidates,
             task.effort,
             trials=task.trials,
             seed=task.seed,
             earlier=task.earlier,
         )
-        if self._subject.overlaps and self._field.spaces:
+        if self._subject.overlaps and self._candidates.spaces:
             self._contest.screening.build_ahead()
 
     def run(
@@ -68,16 +68,16 @@ class Tuning:
         """`on_last_builds` gets the ranking so far, as soon as the compilers are free for more."""
         start, screening = time.monotonic(), self._contest.screening
         skipped = functools.partial(Final, problem=self._subject.name)
-        if not self._field.spaces:
-            return skipped(skipped=_refusals(self._task, self._rig.facts.device))
+        if not self._candidates.spaces:
+            return skipped(skipped=_refusals(self._task, self._supervisor.facts.device))
         try:
-            staged = self._subject.stage()
+            loading = self._subject.load()
         except TunerError as error:
             return skipped(skipped=str(error))
-        if staged.refusal:
-            return skipped(skipped=staged.refusal)
+        if loading.refusal:
+            return skipped(skipped=loading.refusal)
 
-        rivals = [pytorch(name) for name in staged.rivals]
+        rivals = [pytorch(name) for name in loading.rivals]
         on_baseline(self._contest.survey(rivals, _UNFUSED))
         # A slow set-up, as on a worker's first problem, must not leave this one without a search.
         seconds = max(seconds, time.monotonic() - start + _LEAST_SHARE * seconds)
@@ -92,10 +92,10 @@ class Tuning:
         on_final()
         final_ends = max(start + seconds, time.monotonic() + least_final_s)
         final = self._with_conditions(self._contest.decide(final_ends))
-        return replace(final, ceilings=staged.ceilings, seconds=round(time.monotonic() - start, 3))
+        return replace(final, ceilings=loading.ceilings, seconds=round(time.monotonic() - start, 3))
 
     def _with_conditions(self, final: Final) -> Final:
-        notes = [*self._rig.facts.busy, *self._subject.hindrances()]
+        notes = [*self._supervisor.facts.busy, *self._subject.hindrances()]
         if final.noise and final.noise > _NOISY:
             notes.append(
                 f"timings were noisy, so gains under {final.noise:.0%} went unseen; "
@@ -114,7 +114,7 @@ def phases_s(task: Task, seconds: float) -> tuple[float, float, float]:
     return search_s, half_final_s if task.punctual else _GRACE * search_s, half_final_s
 
 
-def _field(task: Task, device: Device) -> Field:
+def _candidates(task: Task, device: Device) -> Participants:
     problem, variant = task.problem, task.problem.variant()
     searched = likeliest_first((task.families[name] for name in task.searched), problem)
     serving = [family for family in searched if not family.refusal(problem, device)]
@@ -129,7 +129,7 @@ def _field(task: Task, device: Device) -> Field:
     # Each family's default goes before any family's second start.
     first = [*incumbents, *hints[:1], *(points[0] for points in starts), *hints[1:]]
     first += [point for points in starts for point in points[1:]]
-    return Field(
+    return Participants(
         spaces={
             name: functools.partial(task.families[name].configs, problem, variant, device)
             for name in kernels

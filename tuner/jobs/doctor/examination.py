@@ -11,9 +11,10 @@ from tuner.core.errors import TunerError
 from tuner.core.problem import DTYPE_BYTES, Problem
 from tuner.core.workload import read_workload
 from tuner.families import NAMES, built_in
+from tuner.host.faults import Fault, diagnose, memory_fault
+from tuner.host.machine import Machine, examine
+from tuner.host.readiness import chosen_device
 from tuner.jit.child import Child
-from tuner.jobs.doctor.faults import Fault, diagnose, memory_fault
-from tuner.jobs.doctor.machine import Machine, examine
 from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
 
 _DEADLINE_S = 240
@@ -56,18 +57,6 @@ class Examination:
     faults: list[Fault]
 
 
-def require_ready(device_name: str | None) -> list[str]:
-    """Raises TunerError if nothing can be tuned on this device, and else returns the warnings."""
-    machine = examine()
-    name = _chosen(machine, device_name)
-    faults = diagnose(machine)
-    for fault in faults:
-        if fault.stops == name:
-            other = "" if name == "cpu" else "\nTo tune on the CPU instead, pass --device cpu."
-            raise TunerError(f"{fault}{other}")
-    return [str(fault) for fault in faults if fault.stops is None]
-
-
 def doctor() -> Examination:
     machine = examine()
     faults = diagnose(machine)
@@ -84,7 +73,7 @@ def doctor() -> Examination:
             report, found = _visit(name, child, files, can_compile=name not in stopped)
             reports += [report] if report else []
             faults += found
-    ok = all(fault.stops != _chosen(machine, None) for fault in faults)
+    ok = all(fault.stops != chosen_device(machine, None) for fault in faults)
     return Examination(ok, machine, reports, faults)
 
 
@@ -114,11 +103,6 @@ def coverage(device: Device, files: list[LookupFile]) -> Coverage:
     )
     entries = sum(len(file.lookup.entries) for file in tiers.files)
     return Coverage([str(file.path) for file in tiers.files], entries, dict(sources))
-
-
-def _chosen(machine: Machine, device_name: str | None) -> str:
-    name = device_name or ("cuda" if machine.cards else "cpu")
-    return "cuda:0" if name == "cuda" else name
 
 
 def _sample(dtype: str) -> Problem:

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from tuner.jobs.doctor.faults import default_build_fault, diagnose, memory_fault
-from tuner.jobs.doctor.machine import Card, Hardware, Machine, Torch
+from tuner.host.faults import default_build_fault, diagnose, memory_fault
+from tuner.host.machine import Card, Hardware, Machine, Torch
 
 H100 = Card("nvidia", "NVIDIA H100", "sm_90")
 RTX_4090 = Card("nvidia", "NVIDIA GeForce RTX 4090", "sm_89")

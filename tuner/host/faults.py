@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tuner.jobs.doctor.machine import Card, Hardware, Machine
+from tuner.host.machine import Card, Hardware, Machine
 
 DEFAULT_BUILD = "cu130"  # what a plain `pip install torch` brings
 _OLDEST_SM = 50

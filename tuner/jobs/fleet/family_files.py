@@ -13,7 +13,7 @@ from tuner.families.user import UserKernel
 from tuner.store.files import replace_atomically
 
 
-class Parcel:
+class FamilyFiles:
     """A user's kernel travels with its source. A built-in one is installed on the node."""
 
     def __init__(self, families: Mapping[str, Family]) -> None:

@@ -23,7 +23,7 @@ from tuner.jobs.tune.resume import new_manifest, resumed
 from tuner.search.contest import Contest
 from tuner.search.effort import Effort
 from tuner.search.final import enter
-from tuner.search.subject import Field
+from tuner.search.subject import Participants
 from tuner.store.records import Candidate, Final, SpaceRecord, Trial
 from tuner.store.run import TRIALS, Run, RunWriter
 
@@ -129,8 +129,12 @@ def _tune(
     recipe, effort, started = subject.recipe, EFFORTS[request.effort.name], time.monotonic()
     budget_s, trials = request.budget_s or math.inf, request.trials or effort.trials
     starts = [Candidate(recipe.name, config) for config in recipe.starts]
-    field = Field({recipe.name: lambda: recipe.configs}, starts, starts[0], outward=True)
-    contest = Contest(subject, field, effort, trials=trials, seed=request.seed, earlier=run.trials)
+    participants = Participants(
+        {recipe.name: lambda: recipe.configs}, starts, starts[0], outward=True
+    )
+    contest = Contest(
+        subject, participants, effort, trials=trials, seed=request.seed, earlier=run.trials
+    )
     trials = min(trials, len(recipe.configs))
     progress.run_started(run.manifest, writer.folder, trials - len(run.trials), budget_s)
     progress.problem_started(recipe.name, trials, run.trials)
@@ -165,9 +169,9 @@ def _search_s(subject: ProgramSubject, trials: int) -> float:
 
 def _final_s(subject: ProgramSubject, effort: Effort) -> float:
     """Its fewest rounds, of the finalists, the start and a twin. In place, most need a build."""
-    seats = effort.finalists + 2
-    rebuilds = seats - 1 if subject.recipe.builds_in_place else 0
-    round_s = rebuilds * _mean_s(subject, "build") + seats * _mean_s(subject, "run")
+    contenders = effort.finalists + 2
+    rebuilds = contenders - 1 if subject.recipe.builds_in_place else 0
+    round_s = rebuilds * _mean_s(subject, "build") + contenders * _mean_s(subject, "run")
     return effort.rounds[0] * round_s
 
 

@@ -52,7 +52,7 @@ class Meter:
         return self.read(2 * third_us)
 
 
-class Screen:
+class AnchoredTimer:
     """Times a promising candidate in turns with an anchor, one of the fastest so far.
 
     A card runs up to 20% faster in a burst than sustained, but the ratio of two kernels holds. So

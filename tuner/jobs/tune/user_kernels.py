@@ -20,16 +20,16 @@ def with_kernel(
     return joined
 
 
-def welcomed(
+def checked_user_kernels(
     families: Mapping[str, Family], rows: Sequence[Row], device: Device, warn: Callable[[str], None]
 ) -> list[str]:
     """The names of users' kernels. Raises UsageError if one can be tried on none of the rows."""
-    guests = [family for family in families.values() if isinstance(family, UserKernel)]
-    for kernel in guests:
+    user_kernels = [family for family in families.values() if isinstance(family, UserKernel)]
+    for kernel in user_kernels:
         obstacles = {row.problem: kernel.obstacle(row.problem, device) for row in rows}
         texts = [f"{kernel.name} cannot serve {p}: {why}" for p, why in obstacles.items() if why]
         if len(texts) == len(obstacles):
             raise UsageError(f"{kernel.space.path.name}: on {device.name}, {texts[0]}")
         for text in texts:
             warn(text)
-    return [kernel.name for kernel in guests]
+    return [kernel.name for kernel in user_kernels]

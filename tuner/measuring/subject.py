@@ -13,15 +13,15 @@ from tuner.core.cost import floor_us
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.families.family import Family
-from tuner.jobs.measuring.messages import POWER_LIMITED, Entrant, Outcome, Staged
-from tuner.jobs.measuring.rig import Rig
+from tuner.measuring.messages import POWER_LIMITED, Built, Loading, Outcome
+from tuner.measuring.supervisor import Supervisor
 from tuner.search.subject import Rejected, Sampler, Subject
 from tuner.store.records import TORCH, Candidate, Trial
 
 # At its power limit a card needs some 90 ms to find the clock that a kernel can keep up.
 _SETTLING_S = 0.12
 
-_seats = itertools.count()
+_meter_ids = itertools.count()
 
 
 def pytorch(backend: str) -> Candidate:
@@ -29,28 +29,32 @@ def pytorch(backend: str) -> Candidate:
 
 
 class AttentionSubject(Subject):
-    """Candidates can be built at any time. Call `stage` before the first trial."""
+    """Candidates can be built at any time. Call `load` before the first trial."""
 
-    def __init__(self, rig: Rig, problem: Problem, families: Mapping[str, Family]) -> None:
-        self._rig, self._problem, self._families = rig, problem, families
-        self._device, self._variant = rig.facts.device, problem.variant()
+    def __init__(
+        self, supervisor: Supervisor, problem: Problem, families: Mapping[str, Family]
+    ) -> None:
+        self._supervisor, self._problem, self._families = supervisor, problem, families
+        self._device, self._variant = supervisor.facts.device, problem.variant()
         self._compiled = {
             name: [key for key, parameter in family.parameters.items() if parameter.compiled]
             for name, family in families.items()
         }
         self.name = problem.as_shape()
-        self.width = rig.builder.jobs
+        self.width = supervisor.builder.jobs
         self.overlaps = self._device.vendor != "cpu"  # on a CPU the kernel needs the cores
-        self.built = self._built = rig.built[self._variant]
+        self.built = self._built = supervisor.built[self._variant]
         self.floor_us = floor_us(problem, self._device)
 
-    def stage(self) -> Staged:
-        return self._rig.stage(self._problem, self._families)
+    def load(self) -> Loading:
+        return self._supervisor.load(self._problem, self._families)
 
     def hindrances(self) -> list[str]:
         """What is holding the device back; ask straight after timing."""
         try:
-            return self._rig.call("hindrances", self._rig.ceilings(self._problem.dtype))
+            return self._supervisor.call(
+                "hindrances", self._supervisor.ceilings(self._problem.dtype)
+            )
         except Rejected:
             return []
 
@@ -61,7 +65,7 @@ class AttentionSubject(Subject):
         if candidate.kernel == TORCH:
             return super().build(candidate)
         family = self._families[candidate.kernel]
-        return self._rig.builder.submit(
+        return self._supervisor.builder.submit(
             family.source(self._variant, candidate.config, self._device)
         )
 
@@ -70,7 +74,7 @@ class AttentionSubject(Subject):
 
     def fingerprint(self, candidate: Candidate) -> str:
         try:
-            binary = self._entrant(candidate).binary
+            binary = self._built_candidate(candidate).binary
             facts = (candidate.kernel, binary and binary.digest, binary and self._plan(candidate))
         except Rejected:
             return ""
@@ -79,14 +83,14 @@ class AttentionSubject(Subject):
     def trial(self, candidate: Candidate) -> Trial:
         found: dict[str, Any] = {"fingerprint": self.fingerprint(candidate)}
         try:
-            entrant = self._entrant(candidate)
-            if entrant.binary:
-                found |= self._resources(candidate, entrant.binary)
-                self._rig.make_room(entrant.binary.digest)
-            outcome: Outcome = self._rig.call("trial", entrant)
+            built = self._built_candidate(candidate)
+            if built.binary:
+                found |= self._resources(candidate, built.binary)
+                self._supervisor.make_room(built.binary.digest)
+            outcome: Outcome = self._supervisor.call("trial", built)
             found |= vars(outcome)
             if found.pop("spoiled"):
-                self._rig.renew()
+                self._supervisor.renew()
             if outcome.time_us is not None:
                 self._plausible(outcome.time_us)
         except Rejected as fault:
@@ -94,25 +98,25 @@ class AttentionSubject(Subject):
         return Trial(problem=self.name, kernel=candidate.kernel, config=candidate.config, **found)
 
     def sampler(self, candidate: Candidate) -> Sampler:
-        seat, seated_in = next(_seats), None
+        meter_id, opened_in = next(_meter_ids), None
 
         def sample(seconds: float) -> float:
-            nonlocal seated_in
-            if seated_in != self._rig.epoch:
-                self._rig.call("seat", seat, self._entrant(candidate))
-                seated_in = self._rig.epoch
-            return self._plausible(self._rig.call("sample", seat, seconds))
+            nonlocal opened_in
+            if opened_in != self._supervisor.epoch:
+                self._supervisor.call("open_meter", meter_id, self._built_candidate(candidate))
+                opened_in = self._supervisor.epoch
+            return self._plausible(self._supervisor.call("sample", meter_id, seconds))
 
         return sample
 
-    def _entrant(self, candidate: Candidate) -> Entrant:
+    def _built_candidate(self, candidate: Candidate) -> Built:
         try:
             binary = self.build(candidate).result()
         except CompileError as error:
             raise Rejected("compile_error", str(error)) from None
         if binary:
             self._built.add(self.build_key(candidate))
-        return Entrant(candidate, binary)
+        return Built(candidate, binary)
 
     def _plan(self, candidate: Candidate) -> Plan:
         family = self._families[candidate.kernel]

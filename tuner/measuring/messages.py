@@ -19,13 +19,13 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Built:
     candidate: Candidate
     binary: Binary | None  # None for PyTorch
 
 
 @dataclass(frozen=True)
-class Staged:
+class Loading:
     """A problem's tensors are ready, or `refusal` says why they cannot be."""
 
     refusal: str = ""
@@ -35,7 +35,7 @@ class Staged:
 
 @dataclass(frozen=True)
 class Served:
-    """What the runtime chooses for the staged problem."""
+    """What the runtime chooses for the loaded problem."""
 
     candidate: Candidate | None  # None where PyTorch composes the call from several operators
     source: str

@@ -9,7 +9,7 @@ import torch
 
 from tuner.backends.backend import Backend, Timer
 from tuner.core.inputs import TORCH_DTYPES
-from tuner.jobs.measuring.messages import POWER_LIMITED
+from tuner.measuring.messages import POWER_LIMITED
 
 _PROBE_US = 10_000  # several of a GPU's time slices, so that another process's turn shows
 _COPY_BYTES = 2**28  # far beyond any last-level cache but the largest servers'

@@ -19,20 +19,20 @@ from tuner.core.versions import own_versions
 from tuner.families import built_ins
 from tuner.families.family import Family
 from tuner.families.user import read_kernel
-from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.measuring.subject import AttentionSubject
-from tuner.jobs.program.job import EFFORTS
 from tuner.jobs.program.recipe import read_recipe
+from tuner.jobs.program.search import EFFORTS
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.reproduce import claims
-from tuner.jobs.reproduce.claims import FAILING, Claim, Comparison, Figure, Verdict
+from tuner.jobs.reproduce.claims import FAILING, Claim, ClaimStatus, Comparison, Figure
 from tuner.jobs.reproduce.originals import Difference, Original, read_original
+from tuner.measuring.subject import AttentionSubject
+from tuner.measuring.supervisor import Supervisor
 from tuner.search.effort import FULL, QUICK, Effort
-from tuner.search.final import enter, run_heat
+from tuner.search.final import enter, measure_in_rounds
 from tuner.search.subject import Subject
 from tuner.store.records import TORCH, Candidate, Contender
 
-# The margin is 7%, so a heat needs no more precision than quick's.
+# The margin is 7%, so the rounds need no more precision than quick's.
 _EFFORT = replace(QUICK, settled_rounds=FULL.settled_rounds)
 _HEAT_S = 1.5
 _ATTEMPTS = 3  # a claim is slower only if it is so every time
@@ -41,7 +41,7 @@ _ATTEMPTS = 3  # a claim is slower only if it is so every time
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     problem: str
-    verdict: Verdict
+    verdict: ClaimStatus
     reason: str
     claimed: Figure
     claimed_baseline: Figure | None
@@ -80,14 +80,16 @@ def reproduce(
     kernels = {claim.stated.ours.kernel for claim in original.claims}
     if kernels.isdisjoint((TORCH, *families)):
         raise UsageError(f"{path} is of a user's kernel; {_pass_the_space(min(kernels))}")
-    with Rig(device_name or ("cpu" if original.device.vendor == "cpu" else None)) as rig:
-        facts = rig.facts
+    with Supervisor(
+        device_name or ("cpu" if original.device.vendor == "cpu" else None)
+    ) as supervisor:
+        facts = supervisor.facts
         sources = {name: families[name].source_hash for name in kernels & families.keys()}
         differences = original.differences(facts.device, facts.versions, sources)
         listener.differences(differences)
         comparable = facts.device.identity == original.device.identity
         if comparable:
-            findings: Iterable[Finding] = _attention(rig, original.claims, families)
+            findings: Iterable[Finding] = _attention(supervisor, original.claims, families)
         else:
             reason = f"it was measured on another model of device, {original.device.name}"
             findings = [_finding(claim, "not comparable", reason) for claim in original.claims]
@@ -111,13 +113,13 @@ def _pass_the_space(kernel: str) -> str:
 
 
 def _attention(
-    rig: Rig, stated: Sequence[Claim], families: Mapping[str, Family]
+    supervisor: Supervisor, stated: Sequence[Claim], families: Mapping[str, Family]
 ) -> Iterator[Finding]:
-    device = rig.facts.device
+    device = supervisor.facts.device
     completed = [_completed(claim, families) for claim in stated]
     objections = {claim: _objection(claim, families, device) for claim in completed}
     futures.wait(
-        AttentionSubject(rig, claim.problem, families).build(claim.stated.ours.candidate)
+        AttentionSubject(supervisor, claim.problem, families).build(claim.stated.ours.candidate)
         for claim in completed
         if claim.problem and not objections[claim]
     )
@@ -126,7 +128,9 @@ def _attention(
         members = list(group)
         yield from filter(None, map(objections.get, members))
         if sound := [claim for claim in members if not objections[claim]]:
-            yield from _on_stage(rig, AttentionSubject(rig, problem, families), sound)
+            yield from _loaded_and_measured(
+                supervisor, AttentionSubject(supervisor, problem, families), sound
+            )
 
 
 def _completed(claim: Claim, families: Mapping[str, Family]) -> Claim:
@@ -152,18 +156,20 @@ def _objection(claim: Claim, families: Mapping[str, Family], device: Device) -> 
     return _finding(claim, "failed", reason) if reason else None
 
 
-def _on_stage(rig: Rig, subject: AttentionSubject, stated: list[Claim]) -> list[Finding]:
+def _loaded_and_measured(
+    supervisor: Supervisor, subject: AttentionSubject, stated: list[Claim]
+) -> list[Finding]:
     try:
-        refusal = subject.stage().refusal
+        refusal = subject.load().refusal
     except TunerError as error:
         return [_finding(claim, "failed", str(error)) for claim in stated]
     if refusal:
         return [_finding(claim, "skipped", refusal) for claim in stated]
 
     def margin() -> float:
-        if stated[0].was_busy or claims.is_busy((*rig.facts.busy, *subject.hindrances())):
+        if stated[0].was_busy or claims.is_busy((*supervisor.facts.busy, *subject.hindrances())):
             return claims.BUSY_MARGIN
-        return claims.WIDE_MARGIN if rig.facts.device.vendor == "cpu" else claims.MARGIN
+        return claims.WIDE_MARGIN if supervisor.facts.device.vendor == "cpu" else claims.MARGIN
 
     return measure_claims(subject, stated, _EFFORT, margin)
 
@@ -214,13 +220,13 @@ def measure_claims(
     findings: dict[Claim, Finding] = {}
     for attempt in range(_ATTEMPTS):
         deadline = time.monotonic() + _HEAT_S
-        heat = run_heat(subject, entered, effort, deadline=deadline, seed=attempt)
+        measured = measure_in_rounds(subject, entered, effort, deadline=deadline, seed=attempt)
         # At the power limit short samples give another ratio, which would hide a loss of a tenth.
         if stated[0].was_settled and (sample_s := subject.settling_s()):
             rounds = effort.settled_rounds
             long = replace(effort, rounds=(rounds, rounds), sample_s=(sample_s, sample_s))
-            heat = run_heat(subject, entered, long, seed=attempt, twin=False)
-        results, allowed = dict(zip(names, heat.contenders, strict=False)), margin()
+            measured = measure_in_rounds(subject, entered, long, seed=attempt, twin=False)
+        results, allowed = dict(zip(names, measured.contenders, strict=False)), margin()
         for claim in stated:
             if claim not in findings or findings[claim].verdict == "slower":
                 findings[claim] = _judged(claim, results, allowed)
@@ -248,7 +254,7 @@ def _judged(claim: Claim, results: Mapping[Candidate, Contender], margin: float)
     )
 
 
-def _finding(claim: Claim, verdict: Verdict, reason: str) -> Finding:
+def _finding(claim: Claim, verdict: ClaimStatus, reason: str) -> Finding:
     return Finding(
         problem=claim.title,
         verdict=verdict,

@@ -5,9 +5,9 @@ import pytest
 
 from tests.jobs.broken import SHAPE, Broken
 from tuner.core.workload import parse_shape
-from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.measuring.subject import AttentionSubject, pytorch
-from tuner.jobs.measuring.timing import Meter, Screen
+from tuner.measuring.subject import AttentionSubject, pytorch
+from tuner.measuring.supervisor import Supervisor
+from tuner.measuring.timing import AnchoredTimer, Meter
 from tuner.search.subject import Rejected
 from tuner.store.records import Candidate
 
@@ -18,19 +18,19 @@ GOOD = Candidate("broken", FAMILY.complete({}))
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def rig(request):
-    with Rig(request.param) as held:
+def supervisor(request):
+    with Supervisor(request.param) as held:
         yield held
 
 
-def staged(rig, shape=SHAPE):
-    subject = AttentionSubject(rig, parse_shape(shape).problem, {"broken": FAMILY})
-    assert not subject.stage().refusal
+def loading(supervisor, shape=SHAPE):
+    subject = AttentionSubject(supervisor, parse_shape(shape).problem, {"broken": FAMILY})
+    assert not subject.load().refusal
     return subject
 
 
-def test_a_time_below_the_floor_is_implausible_in_a_trial_and_in_a_final(rig):
-    subject = staged(rig)
+def test_a_time_below_the_floor_is_implausible_in_a_trial_and_in_a_final(supervisor):
+    subject = loading(supervisor)
     honest = subject.trial(GOOD)
     subject.floor_us = 1000 * honest.time_us
     trial = subject.trial(GOOD)
@@ -39,16 +39,16 @@ def test_a_time_below_the_floor_is_implausible_in_a_trial_and_in_a_final(rig):
         subject.sampler(GOOD)(0.001)
 
 
-def test_unfused_attention_running_out_of_memory_is_a_result(rig):
+def test_unfused_attention_running_out_of_memory_is_a_result(supervisor):
     sizes = "batch=1,heads=1,q_len=2097152,kv_len=65536,head_dim=8"
-    subject = staged(rig, f"{sizes},dtype=fp32,mask=bias,mask_shape=111k")
+    subject = loading(supervisor, f"{sizes},dtype=fp32,mask=bias,mask_shape=111k")
     trial = subject.trial(pytorch("unfused"))
     assert trial.status == "does_not_fit"
     assert trial.reason.startswith("out of memory: it needs 1,100 GB")
 
 
 def test_screening_ranks_by_ratios_when_the_device_slows_down():
-    slowdown, screen = itertools.count(1, 0.002), Screen()
+    slowdown, screen = itertools.count(1, 0.002), AnchoredTimer()
 
     def screened(time_us):
         no_watchdog = SimpleNamespace(feed=lambda _: None)

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend
 
 from tuner.core.config import Config
 from tuner.core.inputs import Inputs
-from tuner.jobs.measuring.messages import Served
+from tuner.measuring.messages import Served
 from tuner.runtime.dispatch import explain
 from tuner.store.records import TORCH, Candidate
 

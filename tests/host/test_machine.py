@@ -1,4 +1,4 @@
-from tuner.jobs.doctor.machine import amd_cards, script_owner, write_error
+from tuner.host.machine import amd_cards, script_owner, write_error
 
 
 def test_amd_cards_are_read_from_the_kernel_without_processors_and_small_radeons(tmp_path):

@@ -19,17 +19,17 @@ from tuner.families import built_ins
 from tuner.families.family import Family
 from tuner.families.user import UserKernel
 from tuner.jobs import report
-from tuner.jobs.measuring.rig import Rig
-from tuner.jobs.tune.guests import with_kernel
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.resume import latest_run
 from tuner.jobs.tune.sizing import fitted
+from tuner.jobs.tune.user_kernels import with_kernel
+from tuner.measuring.supervisor import Supervisor
 from tuner.store.records import Ceilings, Final, Manifest
 from tuner.store.run import read_run
 
 if TYPE_CHECKING:
-    from tuner.jobs.program.job import Winner as ProgramWinner
+    from tuner.jobs.program.search import Winner as ProgramWinner
     from tuner.jobs.tune.campaign import Campaign
 
 Shape = str | Mapping[str, Value]
@@ -104,7 +104,7 @@ def run(
     space = read_users_space(request.space) if request.space else None
     try:
         if space and "command" in space.targets:
-            from tuner.jobs.program.job import tune_program
+            from tuner.jobs.program.search import tune_program
 
             folder, winner = tune_program(request, space, progress)
             return Result(folder, None, [winner])
@@ -127,17 +127,17 @@ def _on_this_machine(
     request: Request, families: Mapping[str, Family], progress: Progress
 ) -> list["Campaign"]:
     started = time.monotonic()
-    with Rig(request.device) as rig:
+    with Supervisor(request.device) as supervisor:
         # Optuna and SciPy load here, while the worker is loading PyTorch.
         from tuner.jobs.tune.campaign import Campaign
 
         report.warm_up()
-        rows = _rows(request, rig.facts.device, rig.ceilings)
-        campaign = Campaign(request, rows, families, rig.facts, progress)
-        for warning in rig.facts.warnings:
+        rows = _rows(request, supervisor.facts.device, supervisor.ceilings)
+        campaign = Campaign(request, rows, families, supervisor.facts, progress)
+        for warning in supervisor.facts.warnings:
             progress.warn(warning)
         with campaign.open() as writer:
-            campaign.run_on(rig, started)
+            campaign.run_on(supervisor, started)
             writer.write_table()
     return [campaign]
 
@@ -145,7 +145,7 @@ def _on_this_machine(
 def _on_a_fleet(
     request: Request, families: Mapping[str, Family], progress: Progress
 ) -> list["Campaign"]:
-    from tuner.jobs.fleet.job import tune_fleet
+    from tuner.jobs.fleet.entry import tune_fleet
 
     return tune_fleet(request, families, progress, _rows)
 

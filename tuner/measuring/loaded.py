@@ -14,9 +14,9 @@ from tuner.jit.cases import Case, awkward_cases, real_cases
 from tuner.jit.check import WROTE_OUTSIDE, Verdict, awkward_cases_for, check, remember_pass
 from tuner.jit.kernel import Attend, Kernel
 from tuner.jit.rotation import Rotation, set_count
-from tuner.jobs.measuring.messages import Entrant, Outcome
-from tuner.jobs.measuring.probes import eager_timer, extra_bytes
-from tuner.jobs.measuring.timing import Meter, Screen, Watchdog
+from tuner.measuring.messages import Built, Outcome
+from tuner.measuring.probes import eager_timer, extra_bytes
+from tuner.measuring.timing import AnchoredTimer, Meter, Watchdog
 from tuner.store.records import Ceilings
 
 _LEAST_PATIENCE_S = 4.0
@@ -45,7 +45,7 @@ def need_bytes(problem: Problem, backend: Backend) -> int:
     return inputs + outputs + reference
 
 
-class Stage:
+class LoadedProblem:
     def __init__(
         self,
         backend: Backend,
@@ -56,13 +56,13 @@ class Stage:
     ) -> None:
         start = time.monotonic()
         self._backend, self._problem, self._families = backend, problem, families
-        self._awkward_verdicts = awkward_verdicts  # outlive the stage: no size enters into them
+        self._awkward_verdicts = awkward_verdicts  # shared by all problems, since no size enters
         self._rotation = Rotation(problem, backend)
         self.inputs = self._rotation.sets[0]
         self._real = real_cases(self.inputs)
         awkward_cases(self.inputs.variant, backend.torch_device)  # made now, outside any deadline
         self.rivals = tuple(name for name in FUSED if baseline(name, self.inputs))
-        self._screen = Screen()
+        self._anchored = AnchoredTimer()
         best_us = expected_us(problem, ceilings.flops_per_second, ceilings.bytes_per_second)
         calls = min(_GRAPH_US / best_us, _MOST_GRAPH_CALLS) if self.inputs.query.is_cuda else 1
         self._passes = max(1, round(calls / len(self._rotation.sets)))
@@ -70,31 +70,31 @@ class Stage:
         patience_s = max(_LEAST_PATIENCE_S, min(2 * (time.monotonic() - start), 60))
         self._watchdog = Watchdog(patience_s + 2e-6 * _SLOWEST_KERNEL * best_us)
 
-    def trial(self, entrant: Entrant) -> Outcome:
-        outcome = self._check_kernel(entrant) if entrant.binary else self._check_pytorch(entrant)
+    def trial(self, built: Built) -> Outcome:
+        outcome = self._check_kernel(built) if built.binary else self._check_pytorch(built)
         if outcome.status != "ok":
             return outcome
-        attend, tensors = self._attend(entrant), self.inputs.tensors
+        attend, tensors = self._attend(built), self.inputs.tensors
         time_us = self._once_us(attend)
-        if time_us < _HOPELESS * self._screen.anchor_us + _LAUNCH_US:
-            time_us = self._screen.time_us(self._meter(entrant, attend, time_us))
+        if time_us < _HOPELESS * self._anchored.anchor_us + _LAUNCH_US:
+            time_us = self._anchored.time_us(self._meter(built, attend, time_us))
         self._watchdog.feed(1e-6 * time_us + _LEAST_PATIENCE_S)
         held = sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)
         peak_bytes = held + extra_bytes(self._backend, lambda: attend(*tensors))
         self._backend.synchronize()
         return replace(outcome, time_us=float(f"{time_us:.6g}"), peak_bytes=peak_bytes)
 
-    def meter(self, entrant: Entrant) -> Meter:
+    def meter(self, built: Built) -> Meter:
         """For one that has passed."""
-        self._watchdog.feed(0 if entrant.binary else _LIBRARY_PATIENCE_S)
-        attend = self._attend(entrant)
-        meter = self._meter(entrant, attend, self._once_us(attend))
+        self._watchdog.feed(0 if built.binary else _LIBRARY_PATIENCE_S)
+        attend = self._attend(built)
+        meter = self._meter(built, attend, self._once_us(attend))
         meter.read()
         return meter
 
-    def _check_kernel(self, entrant: Entrant) -> Outcome:
+    def _check_kernel(self, built: Built) -> Outcome:
         self._watchdog.feed(_LEAST_PATIENCE_S)  # the driver may have to finish compiling it
-        kernel = self._kernel(entrant)
+        kernel = self._kernel(built)
         key = (kernel.binary.digest, kernel.variant, kernel.config)
         if key not in self._awkward_verdicts:
             Watchdog.rest()  # the references of a user's kernel may be new
@@ -110,40 +110,40 @@ class Stage:
         blocks = self._backend.resident_blocks(kernel.module, launch)
         return replace(_outcome(verdict), resident_blocks=blocks)
 
-    def _check_pytorch(self, entrant: Entrant) -> Outcome:
+    def _check_pytorch(self, built: Built) -> Outcome:
         """It is timed whatever its error, since it is what people run today."""
         self._watchdog.feed(_LIBRARY_PATIENCE_S)
-        if _is_unfused(entrant):
+        if _is_unfused(built):
             need, free = 2 * self._scores_bytes(), self._backend.free_bytes()
             if need > free:
                 raise OutOfRoom(need + tensor_bytes(self._problem), free)
         case = self._real[0]
-        error = case.reference.error(self._attend(entrant)(*self.inputs.tensors))
+        error = case.reference.error(self._attend(built)(*self.inputs.tensors))
         return _outcome(Verdict(None, error, case.tolerance, case.reference.output.numel()))
 
     def _once_us(self, attend: Attend) -> float:
         return eager_timer(self._backend, lambda: attend(*self.inputs.tensors))(1)
 
-    def _meter(self, entrant: Entrant, attend: Attend, time_us: float) -> Meter:
+    def _meter(self, built: Built, attend: Attend, time_us: float) -> Meter:
         self._watchdog.feed(1e-6 * time_us)
-        if _is_unfused(entrant) and self._scores_bytes() > _GRAPHED_SCORES_BYTES:
+        if _is_unfused(built) and self._scores_bytes() > _GRAPHED_SCORES_BYTES:
             timer = eager_timer(self._backend, lambda: attend(*self.inputs.tensors))
             return Meter(timer, 1, time_us, self._watchdog)
         calls = self._passes * len(self._rotation.sets)
         return Meter(self._rotation.timer(attend, self._passes), calls, time_us, self._watchdog)
 
-    def _attend(self, entrant: Entrant) -> Attend:
-        if entrant.binary:
-            return self._kernel(entrant).attend(self.inputs)
-        name = entrant.candidate.config["backend"]
+    def _attend(self, built: Built) -> Attend:
+        if built.binary:
+            return self._kernel(built).attend(self.inputs)
+        name = built.candidate.config["backend"]
         if name not in (*FUSED, UNFUSED) or not (attend := baseline(name, self.inputs)):
             raise ValueError(f"PyTorch's {name} back end cannot serve this problem")
         return attend
 
-    def _kernel(self, entrant: Entrant) -> Kernel:
-        assert entrant.binary
-        family, config = self._families[entrant.candidate.kernel], entrant.candidate.config
-        return Kernel(self._backend, family, self.inputs.variant, config, entrant.binary)
+    def _kernel(self, built: Built) -> Kernel:
+        assert built.binary
+        family, config = self._families[built.candidate.kernel], built.candidate.config
+        return Kernel(self._backend, family, self.inputs.variant, config, built.binary)
 
     def _watched(self, cases: Iterable[Case]) -> Iterator[Case]:
         """Each case gets the whole deadline, so a slow kernel is not taken for a hung one."""
@@ -157,8 +157,8 @@ class Stage:
         return scores * DTYPE_BYTES[problem.dtype]
 
 
-def _is_unfused(entrant: Entrant) -> bool:
-    return not entrant.binary and entrant.candidate.config["backend"] == UNFUSED
+def _is_unfused(built: Built) -> bool:
+    return not built.binary and built.candidate.config["backend"] == UNFUSED
 
 
 def _outcome(verdict: Verdict) -> Outcome:

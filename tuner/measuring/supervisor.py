@@ -12,7 +12,7 @@ from tuner.core.problem import Problem
 from tuner.families.family import Family
 from tuner.jit.build import Builder
 from tuner.jit.child import Child, ChildDied, ChildTimeout
-from tuner.jobs.measuring.messages import Facts, Staged
+from tuner.measuring.messages import Facts, Loading
 from tuner.search.subject import Rejected
 from tuner.store.records import Ceilings
 
@@ -22,7 +22,7 @@ _LAST_RESORT_S = 24 * 3600
 _MOST_BINARIES = 700  # every kernel stays loaded
 
 
-class Rig:
+class Supervisor:
     """The worker starts at once, and `facts` waits for it."""
 
     def __init__(self, device_name: str | None = None) -> None:
@@ -32,9 +32,9 @@ class Rig:
         self._child = self._start_worker(first=True)
         self._ceilings: dict[str, Ceilings] = {}
         self._wanted: tuple[Problem, Mapping[str, Family]] | None = None
-        self._is_staged = False
+        self._is_loaded = False
         self._binaries: set[str] = set()
-        self.epoch = 0  # changes whenever the worker forgets its seats
+        self.epoch = 0  # changes whenever the worker forgets its meters
         self.builder = Builder()
         self.built: dict[Hashable, set[Hashable]] = defaultdict(set)  # for each variant
 
@@ -47,17 +47,17 @@ class Rig:
             self._ceilings[dtype] = self._set_up("ceilings", dtype)
         return self._ceilings[dtype]
 
-    def stage(self, problem: Problem, families: Mapping[str, Family]) -> Staged:
+    def load(self, problem: Problem, families: Mapping[str, Family]) -> Loading:
         """Makes this the problem that calls are about, in this worker and in its successors."""
         self._wanted = (problem, families)
         self.epoch += 1
-        staged = self._set_up("stage", problem, families, self.ceilings(problem.dtype))
-        self._is_staged = not staged.refusal
-        return staged
+        loading = self._set_up("load", problem, families, self.ceilings(problem.dtype))
+        self._is_loaded = not loading.refusal
+        return loading
 
     def call(self, method: str, *arguments: object) -> Any:
         """Raises Rejected if the worker dies of it, and then starts another."""
-        if not self._is_staged and self._wanted and (refusal := self.stage(*self._wanted).refusal):
+        if not self._is_loaded and self._wanted and (refusal := self.load(*self._wanted).refusal):
             raise Rejected("does_not_fit", refusal)
         try:
             return self._child.call(method, *arguments, timeout_s=_LAST_RESORT_S)
@@ -78,7 +78,7 @@ class Rig:
     def renew(self) -> None:
         self._child.close()
         self._child = self._start_worker(first=False)
-        self._is_staged = False
+        self._is_loaded = False
         self._binaries.clear()
         self.epoch += 1
 
@@ -104,6 +104,6 @@ class Rig:
 
 
 def _worker(*arguments: Any) -> object:
-    from tuner.jobs.measuring.worker import Worker
+    from tuner.measuring.worker import Worker
 
     return Worker(*arguments)

@@ -10,13 +10,13 @@ from tuner.backends import compiler_for, open_backend
 from tuner.core.problem import Problem
 from tuner.core.versions import own_versions
 from tuner.families.family import Family
+from tuner.host.faults import memory_fault
+from tuner.host.readiness import require_ready
 from tuner.jit.check import Verdict
-from tuner.jobs.doctor.faults import memory_fault
-from tuner.jobs.doctor.job import require_ready
-from tuner.jobs.measuring import probes
-from tuner.jobs.measuring.messages import Entrant, Facts, Outcome, Served, Staged
-from tuner.jobs.measuring.stage import OutOfRoom, Stage, need_bytes
-from tuner.jobs.measuring.timing import Meter, Watchdog
+from tuner.measuring import probes
+from tuner.measuring.loaded import LoadedProblem, OutOfRoom, need_bytes
+from tuner.measuring.messages import Built, Facts, Loading, Outcome, Served
+from tuner.measuring.timing import Meter, Watchdog
 from tuner.store.records import Ceilings
 
 _NO_ENTRY = re.compile("undefined symbol|symbol not found|NOT_FOUND|NotFound")
@@ -34,8 +34,8 @@ class Worker:
             torch.cuda.set_device(self._backend.torch_device)
         self._product = functools.cache(self._flops_per_second)
         self._awkward_verdicts: dict[object, Verdict] = {}
-        self._stage: Stage | None = None
-        self._seats: dict[int, Meter] = {}
+        self._loaded: LoadedProblem | None = None
+        self._meters: dict[int, Meter] = {}
 
     def facts(self) -> Facts:
         device, name = self._backend.device, str(self._backend.torch_device)
@@ -57,26 +57,30 @@ class Worker:
         # Where a 16-bit product is emulated, a kernel does better by converting to fp32.
         return Ceilings(self._copy_speed, max(self._product(dtype), self._product("fp32")))
 
-    def stage(self, problem: Problem, families: Mapping[str, Family], ceilings: Ceilings) -> Staged:
+    def load(self, problem: Problem, families: Mapping[str, Family], ceilings: Ceilings) -> Loading:
         self.clear()
         need, free = need_bytes(problem, self._backend), self._backend.free_bytes()
         if need > free:
-            return Staged(refusal=str(OutOfRoom(need, free)))
+            return Loading(refusal=str(OutOfRoom(need, free)))
         try:
-            self._stage = Stage(self._backend, problem, families, ceilings, self._awkward_verdicts)
+            self._loaded = LoadedProblem(
+                self._backend, problem, families, ceilings, self._awkward_verdicts
+            )
         except torch.OutOfMemoryError:
-            return Staged(refusal=f"out of memory: it needs more than the {free / 1e9:.3g} GB free")
-        return Staged(rivals=self._stage.rivals, ceilings=ceilings)
+            return Loading(
+                refusal=f"out of memory: it needs more than the {free / 1e9:.3g} GB free"
+            )
+        return Loading(rivals=self._loaded.rivals, ceilings=ceilings)
 
     def clear(self) -> None:
-        self._stage = None
-        self._seats.clear()
+        self._loaded = None
+        self._meters.clear()
         self._backend.release_memory()
 
-    def trial(self, entrant: Entrant) -> Outcome:
-        assert self._stage
+    def trial(self, built: Built) -> Outcome:
+        assert self._loaded
         try:
-            return self._stage.trial(entrant)
+            return self._loaded.trial(built)
         except (OutOfRoom, torch.OutOfMemoryError) as error:
             sizes = re.search(r"Tried to allocate .*? is free", str(error))
             return Outcome("does_not_fit", f"out of memory: {sizes[0]}" if sizes else str(error))
@@ -91,21 +95,21 @@ class Worker:
             Watchdog.rest()
 
     def served(self, kernel: str | None) -> Served:
-        from tuner.jobs.measuring.serving import served  # a search has no use for the runtime
+        from tuner.measuring.serving import served  # a search has no use for the runtime
 
-        assert self._stage
-        return served(self._stage.inputs, kernel)
+        assert self._loaded
+        return served(self._loaded.inputs, kernel)
 
-    def seat(self, seat: int, entrant: Entrant) -> None:
-        assert self._stage
+    def open_meter(self, meter_id: int, built: Built) -> None:
+        assert self._loaded
         try:
-            self._seats[seat] = self._stage.meter(entrant)
+            self._meters[meter_id] = self._loaded.meter(built)
         finally:
             Watchdog.rest()
 
-    def sample(self, seat: int, seconds: float) -> float:
+    def sample(self, meter_id: int, seconds: float) -> float:
         try:
-            return self._seats[seat].sample(seconds)
+            return self._meters[meter_id].sample(seconds)
         finally:
             Watchdog.rest()
 

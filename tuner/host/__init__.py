@@ -1,0 +1,1 @@
+"""What is installed on this machine, and what keeps it from tuning."""
