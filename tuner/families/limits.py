@@ -1,11 +1,16 @@
 """The limits that several families share. Each function says why one is exceeded, or None."""
 
+from dataclasses import dataclass
+
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.problem import Problem, ceil_div
+from tuner.core.problem import Problem, ceil_div, round_up
 
 MAX_HEAD_DIM = 256
 _MAX_ROWS = 2**30  # rows and heads are counted in 32 bits
+_FILES = 4  # of registers, in a multiprocessor
+_RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
+_LDS_GRANULE_BYTES = 512
 _LARGE_REGISTER_FILES = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
 
@@ -35,13 +40,44 @@ def overcrowded(config: Config, registers: int, device: Device) -> str | None:
     return None
 
 
-def _register_limit(resident_threads: int, device: Device) -> int:
-    """What the launch bounds leave a thread. A multiprocessor has four register files."""
-    warps = ceil_div(resident_threads, 4 * device.warp_size)
+def resident_warps(threads: int, registers: int, shared_bytes: int, device: Device) -> int:
+    """How many a multiprocessor holds of a compiled kernel, in blocks of `threads`."""
+    file, block_warps = _register_file(device), threads // device.warp_size
+    blocks = min(
+        file.registers // round_up(registers, file.granule) * _FILES // block_warps,
+        device.multiprocessor_shared_bytes // _occupied_shared_bytes(shared_bytes, device),
+        device.multiprocessor_threads // threads,
+    )
+    return blocks * block_warps
+
+
+def _occupied_shared_bytes(shared_bytes: int, device: Device) -> int:
+    """What one block takes from its multiprocessor."""
+    if device.vendor == "amd":
+        return round_up(shared_bytes, _LDS_GRANULE_BYTES)
+    return shared_bytes + (_RESERVED_SHARED_BYTES if device.sm >= 80 else 0)
+
+
+@dataclass(frozen=True)
+class _RegisterFile:
+    registers: int  # a lane
+    granule: int  # a warp is given a multiple of this
+    most: int  # that one thread can address
+
+
+def _register_file(device: Device) -> _RegisterFile:
     if device.vendor == "nvidia":
-        return min(255, 512 // warps // 8 * 8)
+        return _RegisterFile(512, 8, 255)
     if device.matrix_units == "mfma":
-        return 512 // warps // 8 * 8
+        return _RegisterFile(512, 8, 512)
     if device.warp_size == 64:
-        return 256 // warps // 4 * 4
-    return min(256, (1536 if device.arch in _LARGE_REGISTER_FILES else 1024) // warps)
+        return _RegisterFile(256, 4, 256)
+    if device.arch in _LARGE_REGISTER_FILES:
+        return _RegisterFile(1536, 24, 256)
+    return _RegisterFile(1024, 16, 256)
+
+
+def _register_limit(resident_threads: int, device: Device) -> int:
+    """What the launch bounds leave a thread."""
+    file, warps = _register_file(device), ceil_div(resident_threads, _FILES * device.warp_size)
+    return min(file.most, file.registers // warps // file.granule * file.granule)
