@@ -19,6 +19,7 @@ from tuner.core.errors import TunerError, UsageError, unknown
 from tuner.core.limits import FILE_BYTES, LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.core.problem import Problem
 from tuner.core.text import read_text
+from tuner.core.timing import TimingMethod
 from tuner.store.files import from_plain, replace_atomically, to_plain
 from tuner.store.parsing import parse_json, require_file
 
@@ -64,6 +65,8 @@ class Entry(Choice):
     baseline: Baseline | None = None
     run: str
     own: Choice | None = None  # the best of our kernels, where PyTorch won
+    timing: TimingMethod = TimingMethod.BACK_TO_BACK
+    noisy: bool = False  # it was chosen on a busy machine, so its times prove little
 
     @property
     def choices(self) -> tuple[Choice, ...]:
@@ -185,7 +188,8 @@ def _replace(path: Path, text: str) -> None:
 
 def _plain_entry(entry: Entry) -> dict[str, Any]:
     plain = {"problem": None} | to_plain(entry) | {"problem": entry.problem.stated()}
-    return {name: value for name, value in plain.items() if value is not None}
+    defaults = {"timing": Entry.timing, "noisy": Entry.noisy}
+    return {name: value for name, value in plain.items() if value != defaults.get(name)}
 
 
 def _text(head: dict[str, Any], entries: dict[Problem, dict[str, Any]]) -> str:

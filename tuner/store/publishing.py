@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass, replace
+from enum import Enum
 from typing import Any, TypeVar
 
 from tuner.core.config import Config
@@ -32,7 +33,7 @@ def with_restored_values(record: R, aliases: Mapping[str, Aliases]) -> R:
 
 
 def _anonymous(value: Any, field: str) -> Any:
-    if isinstance(value, str):
+    if isinstance(value, str) and not isinstance(value, Enum):
         return anonymous(value, paths_only=field not in _FREE_TEXT)
     if isinstance(value, tuple):
         return tuple(_anonymous(item, field) for item in value)

@@ -6,7 +6,9 @@ from typing import Literal, Self
 from tuner.backends.compiler import Resources
 from tuner.core.config import Config
 from tuner.core.device import Device
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row
+from tuner.store.hindrances import Hindrance
 
 TORCH = "torch"  # the `kernel` of PyTorch's back ends, whose config is {"backend": name}
 
@@ -21,6 +23,7 @@ Role = Literal[
     "rival",  # one of PyTorch's fused back ends
     "unfused",  # measured for comparison; never wins
     "twin",  # a second entry of another contender, which shows the noise; never wins
+    "sustained",  # another contender again, on samples long enough for a card's power limit
     "winner",  # among neighbours, the config that they differ from
     "neighbour",  # the winner with one value changed
 ]
@@ -102,12 +105,14 @@ class Final:
     own: int | None = None  # the choice among our configs
     baseline: int | None = None  # PyTorch's fastest fused back end; of a program, its start
     noise: float | None = None  # how far the twins may differ, as a fraction
-    # The baseline's time over `own`'s with each running alone; measured only at the power limit.
+    noisy: bool = False  # the machine was too busy for the samples alone to choose the winner
+    # The baseline's time over `own`'s at sustained power; measured only at the power limit.
     sustained_speedup: float | None = None
     neighbours: tuple[Contender, ...] = ()  # `own` and its neighbours, in rounds of their own
     idle_parameters: tuple[str, ...] = ()  # "kernel.name": changed neither code nor launch
     ceilings: Ceilings | None = None
-    notes: tuple[str, ...] = ()  # a busy or throttled device, and the like
+    hindrances: tuple[Hindrance, ...] = ()
+    notes: tuple[str, ...] = ()  # the hindrances and the noise, in words
     skipped: str = ""  # why the problem was not tuned
     seconds: float = 0.0  # of the search and the final together
 
@@ -142,6 +147,7 @@ class Manifest:
     trials: int | None = None  # the flags, where they were given
     budget_s: float | None = None
     goal: Goal = "min"
+    timing: TimingMethod = TimingMethod.BACK_TO_BACK
     versions: dict[str, str]  # attention-tuner, python, torch, compiler, driver, ...
     device: Device | None = None  # None for a whole program
     spaces: tuple[SpaceRecord, ...]
