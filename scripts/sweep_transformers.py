@@ -202,36 +202,18 @@ class Reference:
             parameter.mul_(1 + 1e-6 * torch.randn_like(parameter))
         return all(_agree(_run(use, twin), expected) for use, expected in self.cases.values())
 
-    def excuses(self, name: str, actual: list[torch.Tensor], boolean_mask: bool) -> bool:
-        """Where eager's result has no meaning, the default implementation's is the right one.
-
-        Eager adds a model's own boolean mask to the scores, and so hides nothing.
-        """
-        if boolean_mask and name == "weights":  # the default gives none, but gives all the rest
+    def agrees_with_default(self, name: str, actual: list[torch.Tensor]) -> bool:
+        """For a model that makes a boolean mask: eager adds it to the scores and hides nothing."""
+        if name == "weights":  # the default implementation gives none, but gives all the rest
             rest = _run(self.cases["unpadded prompt"][0], self.twin(None))
             found = all(any(_agree([ours], [theirs]) for ours in actual) for theirs in rest)
             return found and len(actual) == len(self.cases[name][1])
-        meaningless = boolean_mask or self.reads_padding(name)
-        return meaningless and _agree(actual, _run(self.cases[name][0], self.twin(None)))
+        return _agree(actual, _run(self.cases[name][0], self.twin(None)))
 
     def twin(self, implementation: str | None) -> PreTrainedModel:
         model = tiny_models.build(type(self.model), self.config, implementation)
         model.load_state_dict(self.model.state_dict())
         return model
-
-    def reads_padding(self, name: str) -> bool:
-        """Whether eager's result depends on rows of padding that see no key, and so mean nothing.
-
-        Eager gives such a row the mean of all values. PyTorch and our kernels give it 0.
-        """
-        use, expected = self.cases[name]
-        inputs = use.keywords["inputs"]
-        if not name.startswith("left") or "input_ids" not in inputs:
-            return False
-        ids = inputs["input_ids"].clone()
-        ids[0, :PADDING] = 3
-        other = partial(use, inputs=inputs | {"input_ids": ids})
-        return not _agree(_run(other, self.model), expected)
 
     @torch.no_grad()
     def judge(self, implementation: str = huggingface.NAME) -> Finding:
@@ -242,7 +224,7 @@ class Reference:
                 for name, (use, expected) in self.cases.items():
                     if _agree(actual := _run(use, ours), expected):
                         continue
-                    if not self.excuses(name, actual, any(calls)):
+                    if not (any(calls) and self.agrees_with_default(name, actual)):
                         return found(Outcome.WRONG, f"{name}: differs from eager", numeric=True)
                     as_default.append(name)
         except huggingface.Refusal as error:

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import repeat_kv
 
 import tuner
 from tests.runtime.remote_code import HotAttention
-from tests.runtime.test_huggingface import SMALL, generated_logits, pretrained, small
+from tests.runtime.test_huggingface import GREEDY, SMALL, generated_logits, pretrained, small
 from tuner.core.workload import read_workload
 from tuner.runtime import huggingface
 from tuner.runtime.huggingface.masks import LazyMask
@@ -92,6 +92,100 @@ def change_a_view(mask):
 )
 def test_a_layer_may_do_anything_with_its_mask(treat_mask):
     assert_as_eager(*new_model(treat_mask))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def change_an_alias(mask):
+    torch.Tensor(mask)[..., 15] = -1e9
+    return mask
+
+
+def copy_without_torch_function(mask):
+    with torch._C.DisableTorchFunctionSubclass():
+        return mask.clone()
+
+
+CONVERSIONS = {
+    "tensor": torch.tensor,
+    "as_tensor": lambda mask: torch.as_tensor(mask, dtype=torch.float64).float(),
+    "asarray": lambda mask: torch.asarray(mask, copy=True),
+    "new_tensor": lambda mask: torch.ones(1).new_tensor(mask),
+    "as_subclass": lambda mask: mask.as_subclass(torch.Tensor),
+}
+EAGER_CONVERSIONS = {
+    "another subclass": lambda mask: mask.as_subclass(Tagged).as_subclass(torch.Tensor),
+    "constructor": torch.Tensor,
+    "new": lambda mask: torch.ones(1).new(mask),
+    "set": lambda mask: torch.empty(0).set_(mask),
+    "dlpack": torch.from_dlpack,
+    "alias": change_an_alias,
+    "no torch function": copy_without_torch_function,
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", CONVERSIONS | EAGER_CONVERSIONS)
+def test_a_converted_mask_has_its_values(name, mode):
+    model, batch = new_model((CONVERSIONS | EAGER_CONVERSIONS)[name])
+    with mode():
+        assert_as_eager(model, batch)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("made", ["outside", "inside"])
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_a_mask_that_compiled_code_converts_has_its_values(name, made):
+    sizes = {"batch_size": 1, "q_length": 3, "kv_length": 3}
+
+    def convert(mask):
+        return CONVERSIONS[name](huggingface.make_mask(**sizes) if mask is None else mask) / 2
+
+    torch.compiler.reset()
+    mask = huggingface.make_mask(**sizes) if made == "outside" else None
+    expected = masking_utils.eager_mask(**sizes) / 2
+    assert torch.equal(torch.compile(convert, backend="aot_eager")(mask), expected)
+
+
+def test_a_mask_that_leaves_compiled_code_has_its_values():
+    sizes = {"batch_size": 1, "q_length": 3, "kv_length": 3}
+    mask = torch.compile(lambda: huggingface.make_mask(**sizes), backend="aot_eager")()
+    assert torch.equal(torch.asarray(mask, copy=True), masking_utils.eager_mask(**sizes))
+
+
+def test_the_address_of_a_masks_placeholder_is_an_error():
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(huggingface.make_mask(batch_size=1, q_length=3, kv_length=3))
+
+
+def recurrent_gemma():
+    sizes = SMALL | {"block_types": ["attention", "recurrent"], "lru_width": 64, "head_dim": 16}
+    model, batch = small(transformers.RecurrentGemmaConfig(**sizes), "cpu")
+    for parameter in model.parameters():
+        parameter.normal_(std=0.2)
+    return model, batch
+
+
+def test_a_model_that_reads_its_padding_gets_eagers_rows_from_a_kernel(results):
+    model, batch = recurrent_gemma()
+    with tuner.record(results / "shapes.csv"):
+        actual = copy.deepcopy(model)(**batch).logits
+    assert [row.problem.mask_shape for row in read_workload(results / "shapes.csv")] == ["b11k"]
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(actual, model(**batch).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_reads_its_padding_gets_eagers_gradients():
+    (model, batch), gradients = recurrent_gemma(), []
+    for implementation in ("tuner", "eager"):
+        model.set_attn_implementation(implementation)
+        with torch.enable_grad():
+            loss = model(**batch, labels=batch["input_ids"]).loss
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("keywords", [{"gain": 3.0}, {"extra_scores": torch.arange(21.0)}])
@@ -235,6 +329,17 @@ def test_a_compiled_model_takes_static_caches_of_several_lengths():
     expected = logits()
     model.forward = torch.compile(model.forward, dynamic=True)
     torch.testing.assert_close(logits(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+def test_generation_with_a_static_cache_compiles_itself_into_cuda_graphs():
+    model, batch = small(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}), "cuda")
+    options = GREEDY | {"disable_compile": False, "cache_implementation": "static"}
+    result = model.generate(**batch, **options, output_logits=True, return_dict_in_generate=True)
+    assert hasattr(model, "_compiled_call")
+    model.set_attn_implementation("eager")
+    expected = generated_logits(model, batch)
+    torch.testing.assert_close(torch.stack(result.logits), expected, atol=1e-3, rtol=0)
 
 
 def test_a_layer_that_reads_its_mask_compiles():

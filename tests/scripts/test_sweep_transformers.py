@@ -25,6 +25,10 @@ SERVED = {
     "llava": "a composite",
     "llama4_vision_model": "passes None for a scale that its eager function requires",
     "siglip2": "inputs in a layout of its own",
+    "blt": "pools rows of padding into patches",
+    "diffusion_gemma": "attends to rows of padding",
+    "pe_audio": "pools a row of padding of another package's model",
+    "recurrent_gemma": "convolves rows of padding",
 }
 OWN_CODE = {
     "bloom": "adds the mask to its scores",
@@ -77,6 +81,12 @@ def test_the_sweep_finds_a_faulty_implementation(
     monkeypatch.setitem(AttentionMaskInterface._global_mapping, "faulty", make_mask)
     finding = Reference.build(architecture, gain=1).judge("faulty")
     assert (finding.outcome, finding.detail) == (Outcome.WRONG, f"{use}: differs from eager")
+
+
+def test_the_sweep_finds_a_model_that_reads_its_padding_and_is_not_listed(monkeypatch):
+    monkeypatch.setattr(huggingface.models, "_READ_PADDING", ())
+    finding = examine("recurrent_gemma")
+    assert finding.detail == "left-padded prompt: differs from eager"
 
 
 def test_weights_that_hide_attention_prove_nothing():

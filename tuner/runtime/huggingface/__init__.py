@@ -9,10 +9,10 @@ from transformers import masking_utils, modeling_utils
 
 from tuner.runtime.huggingface.layers import forward
 from tuner.runtime.huggingface.masks import make_mask
-from tuner.runtime.huggingface.models import NAME, Refusal, watch_choices
+from tuner.runtime.huggingface.models import NAME, Refusal, watch_models
 
 __all__ = ["NAME", "Refusal", "forward", "make_mask"]
 
-watch_choices(modeling_utils.PreTrainedModel)
+watch_models(modeling_utils.PreTrainedModel)
 modeling_utils.AttentionInterface.register(NAME, forward)
 masking_utils.AttentionMaskInterface.register(NAME, make_mask)

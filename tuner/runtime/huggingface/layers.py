@@ -17,6 +17,7 @@ from tuner.runtime.huggingface.models import (
     eager_function,
     eager_keywords,
     knows_other_attention,
+    padding_is_read,
 )
 
 # Models pass every keyword of theirs on to their layers. These do not bear on attention.
@@ -57,6 +58,10 @@ def forward(
     causal = True if causal and not sees_all_without_mask(module) else False  # noqa: SIM210 - no SymBool
     in_doubt = causal and _doubted(type(module), flag)
     needs_eager = _keywords_need_eager(module, attention_mask, others) or _unvouched(type(module))
+    fills_blind_rows = attention_mask is not None and padding_is_read(module)
+    # Eager also drops out and differentiates the even weights of a row that sees no key.
+    if fills_blind_rows and (dropout or query.requires_grad or key.requires_grad):
+        needs_eager = needs_eager or _has_eager(type(module))
     if needs_eager or in_doubt or _wants_weights(type(module), others):
         given: dict[str, Any] = {
             "position_bias": position_bias,
@@ -81,6 +86,7 @@ def forward(
         pattern, mask = Pattern(kv_len), _hide(bias, pattern, query, kv_len)
     else:
         mask = pattern.visible
+    all_values = value
     if pattern.kv_len < kv_len:
         key, value = key[:, :, : pattern.kv_len], value[:, :, : pattern.kv_len]
     sink = _sink(module, s_aux, sinks)
@@ -91,12 +97,21 @@ def forward(
         align="bottom_right" if pattern.causal and q_len < pattern.kv_len else "top_left",
         window=None if pattern.window_left is None else (pattern.window_left, None),
         softcap=softcap,
-        return_lse=sink is not None,
+        return_lse=sink is not None or fills_blind_rows,
     )
     if sink is not None:  # a sink is one more score, whose value is 0
         output, lse = output
         output = output * torch.sigmoid(lse[..., None] - sink).to(output.dtype)
+    elif fills_blind_rows:
+        output, lse = output
+        output = _with_mean_in_blind_rows(output, lse, all_values)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _with_mean_in_blind_rows(output: Tensor, lse: Tensor, value: Tensor) -> Tensor:
+    """Eager's mask is finite, so a row that sees no key weighs all keys evenly."""
+    mean = value.mean(2, keepdim=True).repeat_interleave(output.shape[1] // value.shape[1], 1)
+    return torch.where(lse[..., None].isneginf(), mean.to(output.dtype), output)
 
 
 def _split(
@@ -136,6 +151,11 @@ def _sink(module: torch.nn.Module, s_aux: Tensor | None, sinks: Tensor | None) -
     if sink.ndim == 4 and sink.shape[3] == 1:
         return sink
     raise Refusal(f"{type(module).__name__} passes sinks of shape {list(sink.shape)}")
+
+
+@torch.compiler.assume_constant_result
+def _has_eager(layer: type) -> bool:
+    return eager_function(layer) is not None
 
 
 @torch.compiler.assume_constant_result

@@ -39,21 +39,44 @@ class Pattern:
         return torch.nn.functional.pad(seen, (0, kv_len - self.kv_len))
 
 
+class _OnInstancesOnly:
+    """A `__torch_dispatch__` that PyTorch's dispatcher finds and that torch.compile does not.
+
+    The dispatcher looks on the tensor. The compiler looks on its class, and traces
+    `__torch_function__` only where the class has no `__torch_dispatch__` of its own.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __get__(self, instance: Tensor | None, owner: type) -> Callable[..., Any]:
+        return Tensor.__torch_dispatch__ if instance is None else self.function
+
+
+def _dispatch(operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    """Gives the values to what skips `__torch_function__`, as `torch.tensor(mask)` does."""
+    args, kwargs = tree_map_only(LazyMask, LazyMask.lend, (args, kwargs or {}))
+    return operator(*args, **kwargs)
+
+
 class LazyMask(Tensor):
     """Eager's additive mask, [batch, 1, q_len, kv_len], built when code first uses its values.
 
     Most models only pass it on to the attention function, which takes the pattern. Its own storage
-    is one NaN, so that whatever gets past `__torch_function__` cannot go unnoticed.
+    is one placeholder, which no operator reads.
     """
 
     pattern: Pattern
     rows_of: "LazyMask | None"  # the mask whose last rows this is a view of
     built: Tensor | None
+    lent: bool  # to code whose writes `built` does not count
+
+    __torch_dispatch__ = _OnInstancesOnly(_dispatch)
 
     @staticmethod
     def of(pattern: Pattern, like: Tensor, rows_of: "LazyMask | None" = None) -> "LazyMask":
         mask = like.as_subclass(LazyMask)
-        mask.pattern, mask.rows_of, mask.built = pattern, rows_of, None
+        mask.pattern, mask.rows_of, mask.built, mask.lent = pattern, rows_of, None, False
         return mask
 
     def dense(self) -> Tensor:
@@ -71,9 +94,21 @@ class LazyMask(Tensor):
                 self.built = _additive(seen, self.dtype)
         return self.built
 
+    def lend(self) -> Tensor:
+        if self.rows_of is not None:
+            self.rows_of.lend()
+        self.lent = True
+        return self.dense()
+
+    def as_subclass(self, cls: type) -> Tensor:  # type: ignore[override]
+        """PyTorch does not route this method through `__torch_function__`."""
+        return self.dense().as_subclass(cls)
+
     def is_unchanged(self) -> bool:
         if self.rows_of is not None:
             return self.rows_of.is_unchanged()
+        if self.lent:
+            return False
         return self.built is None or (not is_compiling() and self.built._version == 0)
 
     @classmethod
@@ -242,7 +277,10 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    one = torch.full((), torch.nan, dtype=dtype, device=device)
+    if not is_compiling() and type(one) is Tensor:  # code that takes its address gets an error
+        torch._C._set_throw_on_mutable_data_ptr(one)
+    return one.expand(shape)
 
 
 def _additive(seen: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,22 +17,54 @@ from torch.utils._pytree import tree_leaves
 NAME = "tuner"
 OLDEST_TRANSFORMERS = (5, 4)
 
+# A row of padding may see no key. Most models never read such a row, but these pool it, convolve
+# it or attend to it, so their real rows depend on what eager attention leaves there.
+_READ_PADDING = tuple(
+    f"transformers.models.{package}."
+    for package in (
+        *("blt", "diffusion_gemma", "recurrent_gemma"),
+        *("pe_audio", "pe_audio_video", "pe_video"),
+    )
+)
+_MARK = "_attention_tuner_reads_padding"
+
 
 class Refusal(ValueError):
     def __init__(self, reason: str, way_out: str = 'Use attn_implementation="eager"') -> None:
         super().__init__(f'attn_implementation="{NAME}": {reason}. {way_out}.')
 
 
-def watch_choices(base: Any) -> None:
-    """Transformers has no hook for this, but loading and switching both pass through one method."""
-    check = base.get_correct_attn_implementation
+def watch_models(base: Any) -> None:
+    """Transformers has no hook for building a model or for its choice of implementation.
+
+    Loading and switching both pass through one method, and every constructor ends in another.
+    """
+    check, finish = base.get_correct_attn_implementation, base.post_init
 
     @functools.wraps(check)
     def checked(model: Any, *arguments: Any, **keywords: Any) -> str:
         name = check(model, *arguments, **keywords)
+        _mark_if_it_reads_padding(model)  # it may have been built before `import tuner`
         return _admit(type(model)) if name == NAME else name
 
-    base.get_correct_attn_implementation = checked
+    @functools.wraps(finish)
+    def finished(model: Any, *arguments: Any, **keywords: Any) -> None:
+        finish(model, *arguments, **keywords)
+        _mark_if_it_reads_padding(model)
+
+    base.get_correct_attn_implementation, base.post_init = checked, finished
+
+
+def _mark_if_it_reads_padding(model: Any) -> None:
+    """A layer's own class does not tell: the rows that PE Audio pools are a ModernBERT's."""
+    if any(base.__module__.startswith(_READ_PADDING) for base in type(model).__mro__):
+        for module in model.modules():
+            setattr(module, _MARK, True)
+
+
+def padding_is_read(layer: Any) -> bool:
+    """Whether the layer is part of a model whose real rows depend on its rows of padding."""
+    return getattr(layer, _MARK, False)
 
 
 def _admit(kind: Any) -> str:
