@@ -1,7 +1,11 @@
 // The mask tensor that the macro MASK names: its elements, and the keys that padding leaves.
 #pragma once
 
-#include "common/band.h"
+#include "common/numbers.h"
+#include "common/score.h"
+#include "common/sequence.h"
+
+using Scoring = ScoreRule<float, gpu::tanh>;
 
 #if MASK == MASK_BOOL
 using MaskElement = unsigned char;
@@ -11,16 +15,17 @@ using MaskElement = float;
 using MaskElement = Element;
 #endif
 
-// What an element adds to its score.
+// An element as the bias that Scoring::masked takes.
 DEVICE float mask_bias(unsigned char attend) { return attend ? 0.0f : minus_infinity(); }
 template <class T>
 DEVICE float mask_bias(T bias) {
   return to_float(bias);
 }
 
-DEVICE const MaskElement* mask_row(const AttentionArgs& args, int batch, int head, int row) {
+DEVICE const MaskElement* mask_row(const AttentionArgs& args, const Sequence& sequence, int head,
+                                   int row) {
   return static_cast<const MaskElement*>(args.mask) +
-         row_offset(args.mask_strides, batch, head, row);
+         sequence.row_offset(args.mask_strides, head, row);
 }
 
 DEVICE float mask_bias_at(const AttentionArgs& args, const MaskElement* row, int key) {
@@ -48,6 +53,7 @@ template <int kReads = 8>
 DEVICE KeyRange trim_padding(const AttentionArgs& args, const MaskElement* row, KeyRange keys) {
   if (keys.empty()) return keys;
   constexpr int kStride = kReads * kWarpSize;
+  // The first key is kept negated, so that warp_max finds both ends.
   int negated_first = -keys.end, last = keys.begin - 1;
   auto look = [&](int start) {
     UNROLL for (int i = 0; i < kReads; ++i) {
@@ -59,7 +65,7 @@ DEVICE KeyRange trim_padding(const AttentionArgs& args, const MaskElement* row, 
       }
     }
   };
-  // Inwards from both ends, so that a row with little padding costs one round of reads.
+  // The search moves inwards from both ends, so little padding costs one round of reads.
   for (KeyRange unread = keys; !unread.empty();) {
     look(unread.begin);
     look(unread.end - kStride);
@@ -74,7 +80,8 @@ DEVICE KeyRange trim_padding(const AttentionArgs& args, const MaskElement* row, 
   return {-negated_first, last + 1};
 }
 
-// The same for `count` adjacent heads that share their keys, from the head of `row` on.
+// Trims for `count` adjacent heads that share their keys, starting with the head of `row`. A key
+// stays if any of them needs it.
 template <int kReads = 8>
 DEVICE KeyRange trim_shared_padding(const AttentionArgs& args, const MaskElement* row, int count,
                                     KeyRange keys) {

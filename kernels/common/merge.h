@@ -2,9 +2,10 @@
 #pragma once
 
 #include "common/numbers.h"
+#include "common/sequence.h"
 
-// The workspace of a launch that splits the keys: for each row of [batch, heads, q_len] and each
-// split, V_HEAD_DIM floats of unnormalised output; after them all, a Weight for each.
+// The workspace of a launch that splits the keys. It holds V_HEAD_DIM floats of unnormalised output
+// for each row (numbered by Sequence::flat_row) and split, followed by a Weight for each.
 struct Partials {
   // The output and `sum` are in units of exp(reference). The two stay apart because a
   // log-sum-exp beside a very low bias would round the sum away.
@@ -31,11 +32,6 @@ struct Partials {
   Weight* weights;
 };
 
-// A row's index in the log-sum-exp and in Partials.
-DEVICE long long flat_row(const AttentionArgs& args, int batch, int head, int row) {
-  return (1LL * batch * args.heads + head) * args.q_len + row;
-}
-
 // exp(reference - top), where top is at least `reference` and either may be -inf.
 DEVICE float relative_weight(float reference, float top) {
   return reference == top ? 1.0f : gpu::exp2((reference - top) * kLog2E);
@@ -48,7 +44,7 @@ constexpr int kMergeThreads = 128;  // as in tuner/families/splits.py
 
 // The body of a merging kernel with kThreads a block. `lanes` adjacent threads, a power of two up
 // to 32, share four columns of one row and take its splits in turn, so the grid needs
-// rows * V_HEAD_DIM / 4 * lanes threads. The order of the sums is fixed, and so are the bits.
+// rows * V_HEAD_DIM / 4 * lanes threads. The sums have a fixed order, so results repeat.
 template <int kThreads>
 DEVICE void merge_splits(const AttentionArgs& args, int splits, int lanes) {
   constexpr int kQuads = V_HEAD_DIM / 4, kBatch = 4;
@@ -57,9 +53,10 @@ DEVICE void merge_splits(const AttentionArgs& args, int splits, int lanes) {
   const unsigned rows = Partials::row_count(args), quad = thread / lanes;
   const unsigned row = lesser(quad / kQuads, rows - 1), column = quad % kQuads * 4;
   const unsigned head = row / args.q_len;
+  const Sequence sequence = Sequence::dense(args, head / args.heads);
   Element* target =
       static_cast<Element*>(args.output) + column +
-      row_offset(args.output_strides, head / args.heads, head % args.heads, row % args.q_len);
+      sequence.row_offset(args.output_strides, int(head % args.heads), int(row % args.q_len));
   gpu::let_next_kernel_start();
   gpu::wait_for_previous_kernel();
 

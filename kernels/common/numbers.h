@@ -3,6 +3,7 @@
 
 #include "common/args.h"
 #include "common/gpu.h"
+#include "common/portable.h"
 
 #if DTYPE == DTYPE_FP16
 using Element = Fp16;
@@ -16,15 +17,6 @@ constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
 DEVICE float minus_infinity() { return gpu::from_bits(0xff800000u); }
 
-template <class T>
-CONSTEXPR T lesser(T a, T b) {
-  return a < b ? a : b;
-}
-template <class T>
-CONSTEXPR T greater(T a, T b) {
-  return a > b ? a : b;
-}
-
 CONSTEXPR int ceil_div(int size, int step) { return unsigned(size + step - 1) / step; }
 CONSTEXPR int round_up(int size, int step) { return ceil_div(size, step) * step; }
 
@@ -35,7 +27,7 @@ DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(Fp16 value) { return gpu::to_float(value); }
 DEVICE float to_float(Bf16 value) { return gpu::to_float(value); }
 
-// Value `index` of words that hold type T.
+// Reads value number `index` from words into which values of type T are packed.
 template <class T>
 DEVICE float unpack(const unsigned* words, int index) {
   if constexpr (sizeof(T) == 4) {
@@ -52,7 +44,7 @@ DEVICE void load_floats(float* values, const T* source) {
   UNROLL for (int i = 0; i < kCount; ++i) values[i] = unpack<T>(words.at, i);
 }
 
-// kCount values, rounded to T.
+// Rounds kCount values to T and packs them into words.
 template <int kCount, class T>
 DEVICE Words<kCount * sizeof(T) / 4> pack_floats(const float* values) {
   Words<kCount * sizeof(T) / 4> words;
@@ -70,10 +62,4 @@ DEVICE Words<kCount * sizeof(T) / 4> pack_floats(const float* values) {
 template <int kCount, class T>
 DEVICE void store_floats(T* target, const float* values) {
   *reinterpret_cast<Words<kCount * sizeof(T) / 4>*>(target) = pack_floats<kCount, T>(values);
-}
-
-// In elements, for a tensor's or the mask's strides.
-template <class Strides>
-DEVICE long long row_offset(const Strides& strides, int batch, int head, int row) {
-  return batch * strides.batch + head * strides.head + row * strides.row;
 }

@@ -24,7 +24,7 @@ DEVICE void store_rows(const AttentionArgs&, const sm90a::TensorMap& map, const 
   }
   sm90a::fence_before_async();
   gpu::sync_warp();
-  sm90a::Corner corner{0, share.warp_row, share.tile().head, share.tile().batch};
+  sm90a::Corner corner = share.tile().row_corner(share.warp_row);
   UNROLL for (; corner.column < V_HEAD_DIM; corner.column += staged.kWidth) {
     map.store(corner, staged.bytes + staged.offset(0, corner.column));
   }
@@ -37,13 +37,14 @@ DEVICE void store_rows(const AttentionArgs& args, const sm90a::TensorMap&, const
   const int first_column = odd * 8 + lane_index() % 4 / 2 * 4;
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = share.warp_row + lane_row(half);
+    const Sequence sequence = share.tile().sequence(args);
     Element* target = static_cast<Element*>(args.output) + first_column +
-                      row_offset(args.output_strides, share.tile().batch, share.tile().head, row);
+                      sequence.row_offset(args.output_strides, share.tile().head, row);
     UNROLL for (int column = 0; column < V_HEAD_DIM; column += 16) {
       const unsigned left = output_word(output, inverse, column / 4 + half);
       const unsigned right = output_word(output, inverse, column / 4 + half + 2);
       const unsigned swapped = gpu::shuffle_xor(int(odd ? left : right), 1);
-      if (row < args.q_len && (column + 8 < V_HEAD_DIM || !odd)) {
+      if (row < sequence.q_len && (column + 8 < V_HEAD_DIM || !odd)) {
         *reinterpret_cast<Words<2>*>(target + column) = {odd ? swapped : left,
                                                          odd ? right : swapped};
       }
@@ -54,7 +55,8 @@ DEVICE void store_rows(const AttentionArgs& args, const sm90a::TensorMap&, const
 
 DEVICE void write_result(const AttentionArgs& args, const sm90a::TensorMap& map, const Share& share,
                          const Output& output, const RowTotals& totals) {
-  if (share.warp_row < 0 || share.warp_row >= args.q_len) return;
+  const int q_len = share.tile().sequence(args).q_len;
+  if (share.warp_row < 0 || share.warp_row >= q_len) return;
   float inverse[2];
   UNROLL for (int half = 0; half < 2; ++half) {
     float sum = totals.lane_sum[half];
@@ -62,9 +64,9 @@ DEVICE void write_result(const AttentionArgs& args, const sm90a::TensorMap& map,
     sum += gpu::shuffle_xor(sum, 2);
     inverse[half] = sum == 0 ? 0.0f : gpu::reciprocal(sum);
     const int row = share.warp_row + lane_row(half);
-    if (args.lse && lane_column() == 0 && row < args.q_len) {
-      const long long head = 1LL * share.tile().batch * args.heads + share.tile().head;
-      args.lse[head * args.q_len + row] = totals.maximum[half] + gpu::log2(sum) * kLn2;
+    if (args.lse && lane_column() == 0 && row < q_len) {
+      const long long flat = share.tile().sequence(args).flat_row(args, share.tile().head, row);
+      args.lse[flat] = totals.maximum[half] + gpu::log2(sum) * kLn2;
     }
   }
   store_rows(args, map, share, output, inverse);

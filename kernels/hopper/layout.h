@@ -1,7 +1,7 @@
 // The kernel's sizes, and what it keeps in shared memory. tuner/families/hopper.py mirrors them.
 #pragma once
 
-#include "common/band.h"
+#include "common/sequence.h"
 #include "hopper/ring.h"
 
 // One warpgroup produces; each of the others consumes 64 query rows.
@@ -41,6 +41,12 @@ using OutputPanels = Panels<kWarpRows, V_HEAD_DIM>;
 
 // kTileRows query rows of one head, and the keys that they see.
 struct Tile {
+  DEVICE Sequence sequence(const AttentionArgs& args) const { return Sequence::dense(args, batch); }
+
+  // Where TMA finds one of the head's rows in Q or the output, and one of its keys in K or V.
+  DEVICE sm90a::Corner row_corner(int row) const { return {0, row, head, batch}; }
+  DEVICE sm90a::Corner key_corner(int key) const { return {0, key, kv_head, batch}; }
+
   int batch, head, kv_head;
   int first_row;  // may be negative
   KeyRange keys;

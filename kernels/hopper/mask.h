@@ -3,21 +3,22 @@
 
 #include "hopper/scheduler.h"
 
-// Plain scores stay unscaled, and the softmax folds the scale into its exponent.
-constexpr bool kScaledScores = SOFTCAP || MASK == MASK_BIAS || MASK == MASK_BIAS_FP32;
+// Whether the scores reach the softmax already scaled. Otherwise it scales them in its exponent.
+constexpr bool kScaledScores = !Scoring::kDefersScale;
 
 // One consumer's 64 rows of a tile.
 class Share {
  public:
   DEVICE Share(const AttentionArgs& args, unsigned turn, int consumer) : turn(turn) {
     const Tile& tile = await_tile(turn);
+    const Sequence sequence = tile.sequence(args);
     const int row = tile.first_row + cluster_rank() * kBlockRows + consumer * kConsumerRows;
-    const KeyRange keys = keys_of_rows(args, row, kConsumerRows).within(tile.keys);
+    const KeyRange keys = keys_of_rows(sequence, row, kConsumerRows).within(tile.keys);
     // Rows that see nothing still take one block, which gives them their zeros.
     const int first = keys.empty() ? 0 : unsigned(keys.begin - tile.origin) / kKeys;
     const int last = keys.empty() ? 0 : unsigned(keys.end - 1 - tile.origin) / kKeys;
-    const int last_row = lesser(row + kConsumerRows, args.q_len) - 1;
-    const KeyRange clear = keys_seen_by_all(args, row, last_row).within(tile.keys);
+    const int last_row = lesser(row + kConsumerRows, sequence.q_len) - 1;
+    const KeyRange clear = sequence.keys_seen_by_all(row, last_row).within(tile.keys);
 
     warp_row = row + uniform(warp_index() % 4) * kWarpRows;
     skipped_before = uniform(tile.blocks - 1 - last);
@@ -31,14 +32,9 @@ class Share {
   DEVICE bool is_end() const { return skipped_before < 0; }
 
   DEVICE void mask(const AttentionArgs& args, Scores& scores) const {
-    if constexpr (SOFTCAP) {
-      const float inner = args.scale / args.softcap;
-      UNROLL for (int i = 0; i < kKeys / 2; ++i) scores[i] =
-          args.softcap * gpu::tanh(scores[i] * inner);
-    } else if constexpr (kScaledScores) {
-      UNROLL for (int i = 0; i < kKeys / 2; ++i) scores[i] *= args.scale;
-    }
-    if (MASK != MASK_NONE && tile().reads_mask) add_mask_tensor(args, scores);
+    const Scoring scoring(args);
+    UNROLL for (int i = 0; i < kKeys / 2; ++i) scores[i] = scoring.deferred_score(scores[i]);
+    if (MASK != MASK_NONE && tile().reads_mask) apply_mask_tensor(args, scores);
     if (block_key + kKeys > clear_.end) {
       hide(args, scores, [](int column, KeyRange seen) { return column >= seen.end; });
     }
@@ -55,9 +51,10 @@ class Share {
  private:
   template <class IsHidden>
   DEVICE void hide(const AttentionArgs& args, Scores& scores, IsHidden is_hidden) const {
+    const Sequence sequence = tile().sequence(args);
     const int lane_key = block_key + lane_column();
     UNROLL for (int half = 0; half < 2; ++half) {
-      const KeyRange keys = keys_seen_by(args, warp_row + lane_row(half)).within(tile().keys);
+      const KeyRange keys = sequence.keys_seen_by(warp_row + lane_row(half)).within(tile().keys);
       const KeyRange seen{keys.begin - lane_key, keys.end - lane_key};
       UNROLL for (int i = 0; i < kKeys / 2; ++i) {
         if (half_of(i) == half && is_hidden(column_of(i), seen)) scores[i] = minus_infinity();
@@ -65,23 +62,26 @@ class Share {
     }
   }
 
-  DEVICE void add_mask_tensor(const AttentionArgs& args, Scores& scores) const {
+  DEVICE void apply_mask_tensor(const AttentionArgs& args, Scores& scores) const {
     using Pair = Vector<MaskElement, 2>;
-    const bool in_pairs = mask_is_aligned(args, sizeof(Pair)) && block_key + kKeys <= args.kv_len;
+    const Sequence sequence = tile().sequence(args);
+    const bool in_pairs =
+        mask_is_aligned(args, sizeof(Pair)) && block_key + kKeys <= sequence.kv_len;
     const int lane_key = block_key + lane_column();
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = greater(lesser(warp_row + lane_row(half), args.q_len - 1), 0);
-      const MaskElement* elements = mask_row(args, tile().batch, tile().head, row);
+      const int row = greater(lesser(warp_row + lane_row(half), sequence.q_len - 1), 0);
+      const MaskElement* elements = mask_row(args, sequence, tile().head, row);
       if (in_pairs) {
         UNROLL for (int i = 2 * half; i < kKeys / 2; i += 4) {
           const Pair pair = *reinterpret_cast<const Pair*>(elements + lane_key + column_of(i));
-          scores[i] += mask_bias(pair.at[0]);
-          scores[i + 1] += mask_bias(pair.at[1]);
+          scores[i] = Scoring::masked(scores[i], mask_bias(pair.at[0]));
+          scores[i + 1] = Scoring::masked(scores[i + 1], mask_bias(pair.at[1]));
         }
       } else {
         UNROLL for (int i = 0; i < kKeys / 2; ++i) {
-          const int key = lesser(lane_key + column_of(i), args.kv_len - 1);
-          if (half_of(i) == half) scores[i] += mask_bias_at(args, elements, key);
+          const int key = lesser(lane_key + column_of(i), sequence.kv_len - 1);
+          if (half_of(i) != half) continue;
+          scores[i] = Scoring::masked(scores[i], mask_bias_at(args, elements, key));
         }
       }
     }

@@ -37,7 +37,7 @@ DEVICE void load_queries(const sm90a::TensorMap& map) {
   auto& ring = shared().query_ring;
   unsigned turn = 0;
   for_each_tile([&](const Tile& tile) {
-    sm90a::Corner corner{0, tile.first_row + cluster_rank() * kBlockRows, tile.head, tile.batch};
+    sm90a::Corner corner = tile.row_corner(tile.first_row + cluster_rank() * kBlockRows);
     if (Q_STAGES == 1 && !Q_IN_REGISTERS && turn > 0 && lane_index() == 0) {
       // The consumers will be waiting from the moment that the only buffer is free.
       UNROLL for (corner.column = 0; corner.column < HEAD_DIM;
@@ -56,7 +56,7 @@ DEVICE unsigned for_each_block(Work work) {
   unsigned turn = 0;
   for_each_tile([&](const Tile& tile) {
     NO_UNROLL for (int block = tile.blocks - 1; block >= 0; --block, ++turn) {
-      work(tile, sm90a::Corner{0, tile.origin + block * kKeys, tile.kv_head, tile.batch}, turn);
+      work(tile, tile.key_corner(tile.origin + block * kKeys), turn);
     }
   });
   return turn;
@@ -90,7 +90,8 @@ DEVICE void load_values(const AttentionArgs& args, const sm90a::TensorMap& map) 
   unsigned parities = 0;  // a bit for each stage
   ring.drain(for_each_block([&](const Tile& tile, sm90a::Corner corner, unsigned turn) {
     const int stage = ring.stage(turn), key = corner.row;
-    const bool padded = !tile.head_keys.covers({key, lesser(key + kKeys, args.kv_len)});
+    const KeyRange block{key, lesser(key + kKeys, tile.sequence(args).kv_len)};
+    const bool padded = !tile.head_keys.covers(block);
     sm90a::Barrier& full = ring.claim(turn);
     sm90a::Barrier& landed = padded ? shared().padded_values[stage] : full;
     load_panels<CLUSTER>(shared().values[stage], map, corner, landed);

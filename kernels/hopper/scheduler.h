@@ -43,10 +43,11 @@ class Schedule {
 class Padding {
  public:
   DEVICE void apply(const AttentionArgs& args, Tile& tile) {
-    const MaskElement* row = mask_row(args, tile.batch, tile.head, 0);
+    const Sequence sequence = tile.sequence(args);
+    const MaskElement* row = mask_row(args, sequence, tile.head, 0);
     if (row != row_) {
       row_ = row;
-      keys_ = trim_padding(args, row, {0, args.kv_len});
+      keys_ = trim_padding(args, row, {0, sequence.kv_len});
       neutral_ = keys_.empty() || (args.mask_strides.key == 1 && is_neutral());
     }
     tile.head_keys = tile.head_keys.within(keys_);
@@ -76,9 +77,9 @@ class Padding {
 };
 
 // The keys that some row from `first_row` on sees; none if all the rows lie outside the tensor.
-DEVICE KeyRange keys_of_rows(const AttentionArgs& args, int first_row, int rows) {
-  const int first = greater(first_row, 0), last = lesser(first_row + rows, args.q_len) - 1;
-  return first <= last ? keys_seen_by_any(args, first, last) : KeyRange{0, 0};
+DEVICE KeyRange keys_of_rows(const Sequence& sequence, int first_row, int rows) {
+  const int first = greater(first_row, 0), last = lesser(first_row + rows, sequence.q_len) - 1;
+  return first <= last ? sequence.keys_seen_by_any(first, last) : KeyRange{0, 0};
 }
 
 DEVICE void schedule_tiles(const AttentionArgs& args, int section_heads) {
@@ -87,10 +88,11 @@ DEVICE void schedule_tiles(const AttentionArgs& args, int section_heads) {
   for (unsigned turn = 0;; ++turn) {
     Tile tile = {};
     if (schedule.place(turn, tile)) {
-      tile.head_keys = keys_seen_by_any(args, 0, args.q_len - 1);
+      const Sequence sequence = tile.sequence(args);
+      tile.head_keys = sequence.keys_seen_by_any(0, sequence.q_len - 1);
       tile.reads_mask = MASK != MASK_NONE;
       if (is_padding_mask(args)) padding.apply(args, tile);
-      tile.keys = keys_of_rows(args, tile.first_row, kTileRows).within(tile.head_keys);
+      tile.keys = keys_of_rows(sequence, tile.first_row, kTileRows).within(tile.head_keys);
       if (tile.keys.empty()) tile.keys = {0, 0};
       tile.origin = tile.keys.begin & ~1;  // so that the mask can be read in pairs
       tile.blocks = greater(ceil_div(tile.keys.end - tile.origin, kKeys), 1);

@@ -10,10 +10,10 @@ struct RowTotals {
 
 class Softmax {
  public:
-  DEVICE explicit Softmax(const AttentionArgs& args) : args_(args) {}
+  DEVICE explicit Softmax(const AttentionArgs& args) : scoring_(args) {}
 
   DEVICE RowTotals totals() const {
-    const float scale = kScaledScores ? 1.0f : args_.scale;
+    const float scale = scoring_.deferred_scale();
     return {{maximum_[0] * scale, maximum_[1] * scale}, {sum_[0], sum_[1]}};
   }
 
@@ -54,7 +54,7 @@ class Softmax {
   // An offset is rounded, and its error multiplies the probabilities. Up to here that is 1 + 1e-5.
   static constexpr float kLargestOffset = 256.0f;
 
-  DEVICE float to_log2() const { return kScaledScores ? kLog2E : args_.scale * kLog2E; }
+  DEVICE float to_log2() const { return scoring_.deferred_scale() * kLog2E; }
 
   // A row that has seen no key has only scores of -inf, which weigh 0 against any finite maximum.
   DEVICE float finite_maximum(int half) const {
@@ -119,6 +119,6 @@ class Softmax {
                          : gpu::fma(score, to_log2(), -offset_[half]);
   }
 
-  const AttentionArgs& args_;
+  const Scoring scoring_;
   float maximum_[2], offset_[2], sum_[2], factor_[2];
 };

@@ -19,14 +19,15 @@ DEVICE void attend(const AttentionArgs& args, const Schedule& schedule) {
   gpu::wait_for_previous_kernel();
   gpu::let_next_kernel_start();
 
-  // Padding is skipped, but a single step has nothing to skip and looks while its inputs arrive.
+  // A loop must know the padding before its first load, in order to skip it. A single step has
+  // nothing to skip, so it reads the padding mask while its inputs are on their way.
   query.start(work);
   if (!work.one_step && is_padding_mask(args)) work.cover(padding.find(args, work));
   Pipeline pipeline(args, work, padding);
   pipeline.start();
   masking.start(args, work);
   if (work.one_step && is_padding_mask(args)) padding.find(args, work);
-  Softmax softmax(Masking::scale_left(args), work.one_step);
+  Softmax softmax(Scoring(args).deferred_scale(), work.one_step);
   Output output;
   query.wait();
 
@@ -57,7 +58,7 @@ DEVICE void attend(const AttentionArgs& args, const Schedule& schedule) {
   }
 
 // Where one step holds all the keys, the loop and its state fall away and far more blocks fit.
-// OCCUPANCY is then that entry's, and the other serves the sizes that it cannot.
+// OCCUPANCY then applies to the entry point without a loop, and `attention` serves longer keys.
 #if ONE_STEP
 ATTENTION_ENTRY(attention_in_one_step, OCCUPANCY, true)
 ATTENTION_ENTRY(attention, 1, false)

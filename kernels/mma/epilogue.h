@@ -45,10 +45,11 @@ class Epilogue {
 
   DEVICE long long flat(int head, int tile_row) const {
     const Query at = work_.query(tile_row);
-    return flat_row(args_, work_.batch, work_.query_head(head) + at.head, at.row);
+    return work_.sequence(args_).flat_row(args_, work_.query_head(head) + at.head, at.row);
   }
 
-  // Scales the warp's output so that the team's only have to be added, and writes the rows' sums.
+  // Scales the warp's output so that the outputs of a team's warps only have to be added. It also
+  // writes each row's log-sum-exp or, where the keys are split, its Weight.
   DEVICE void normalise(Output& output, const Softmax& softmax) const {
     Weight own[kRows];
     UNROLL for (int i = 0; i < kRows; ++i) {
@@ -101,6 +102,7 @@ class Epilogue {
     }
   }
 
+  // Adds up the team's staged rows of one slice, and writes them to global memory.
   template <bool kToWorkspace>
   DEVICE void drain(int m, int first_column) const {
     constexpr int kHeadChunks = kValueWidth / kChunk, kRowChunks = BLOCK_HEADS * kHeadChunks;
@@ -116,8 +118,8 @@ class Epilogue {
       if constexpr (kToWorkspace) {
         store_floats<kChunk>(partials_.output(flat(head, tile_row), work_.split()) + column, sum);
       } else {
-        const auto rows =
-            work_.query_rows(static_cast<Element*>(args_.output), args_.output_strides, head);
+        const auto rows = work_.query_rows(args_, static_cast<Element*>(args_.output),
+                                           args_.output_strides, head);
         gpu::store_global(rows[work_.query(tile_row)] + column, pack_floats<kChunk, Element>(sum));
       }
     }

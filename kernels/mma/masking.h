@@ -4,8 +4,6 @@
 #include "mma/matrix.h"
 #include "mma/scheduler.h"
 
-constexpr bool kHasBias = MASK == MASK_BIAS || MASK == MASK_BIAS_FP32;
-
 // A lane's elements of the mask for one step, read straight into registers a step ahead.
 class MaskReader {
  public:
@@ -14,28 +12,30 @@ class MaskReader {
     UNROLL for (int i = 0; i < kRows; ++i) rows_[i] = work.mask_row(args, block_row(i));
   }
 
-  DEVICE void prefetch(const AttentionArgs& args, int step_key) const {
-    if (!is_wide(args, step_key)) return;
+  DEVICE void prefetch(const Sequence& sequence, int step_key) const {
+    if (!is_wide(sequence, step_key)) return;
     for_each_run(step_key, [&](int i, int, int key) { gpu::prefetch(rows_[i] + key); });
   }
 
-  DEVICE void fetch(const AttentionArgs& args, int step_key) {
-    if (is_wide(args, step_key)) {
+  DEVICE void fetch(const AttentionArgs& args, const Sequence& sequence, int step_key) {
+    if (is_wide(sequence, step_key)) {
       for_each_run(step_key, [&](int i, int run, int key) {
         runs_[i][run] = *reinterpret_cast<const Run*>(rows_[i] + key);
       });
     } else {
-      for_each_run(step_key,
-                   [&](int i, int run, int key) { runs_[i][run] = gather(args, rows_[i], key); });
+      for_each_run(step_key, [&](int i, int run, int key) {
+        runs_[i][run] = gather(args, sequence, rows_[i], key);
+      });
     }
   }
 
-  DEVICE float apply(float score, float scale, int i, int j) const {
+  // The bias for the lane's score (i, j).
+  DEVICE float bias(int i, int j) const {
     const unsigned* words = runs_[i][j / kRun].at;
 #if MASK == MASK_BOOL
-    return words[j % kRun / 4] & 0xffu << j % 4 * 8 ? score : minus_infinity();
+    return words[j % kRun / 4] & 0xffu << j % 4 * 8 ? 0.0f : minus_infinity();
 #else
-    return gpu::fma(score, scale, unpack<MaskElement>(words, j % kRun));
+    return unpack<MaskElement>(words, j % kRun);
 #endif
   }
 
@@ -47,8 +47,9 @@ class MaskReader {
   DEVICE static unsigned bits(float element) { return gpu::to_bits(element); }
   DEVICE static unsigned bits(Half element) { return element.bits; }
 
-  DEVICE bool is_wide(const AttentionArgs& args, int step_key) const {
-    return aligned_ && step_key + NBATCH_FA <= args.kv_len;
+  // Whether each run of the step can be read in one access.
+  DEVICE bool is_wide(const Sequence& sequence, int step_key) const {
+    return aligned_ && step_key + NBATCH_FA <= sequence.kv_len;
   }
 
   template <class Visit>
@@ -59,11 +60,13 @@ class MaskReader {
     }
   }
 
-  // For any strides and alignment. Keys past the end read the last; the band hides them.
-  DEVICE static Run gather(const AttentionArgs& args, const MaskElement* row, int key) {
+  // Reads a run one element at a time, which suits any strides and alignment. A key past the end
+  // reads the last key's element, and the band hides its score later.
+  DEVICE static Run gather(const AttentionArgs& args, const Sequence& sequence,
+                           const MaskElement* row, int key) {
     Run run{};
     UNROLL for (int e = 0; e < kRun; ++e) {
-      const unsigned nearest = lesser(key + e, args.kv_len - 1);
+      const unsigned nearest = lesser(key + e, sequence.kv_len - 1);
       const unsigned value = bits(row[nearest * args.mask_strides.key]);
       run.at[e / kPerWord] |= value << e % kPerWord * (32 / kPerWord);
     }
@@ -80,45 +83,44 @@ class Masking {
   DEVICE Masking(const AttentionArgs& args, const Work& work) : reader_(args, work) {}
 
   DEVICE void prefetch(const AttentionArgs& args, const Work& work) const {
-    if (MASK != MASK_NONE) reader_.prefetch(args, work.keys.begin);
+    if (MASK != MASK_NONE) reader_.prefetch(work.sequence(args), work.keys.begin);
   }
 
   DEVICE void start(const AttentionArgs& args, const Work& work) {
     const int first = work.nearest_query(warp_first_row()).row;
     const int last = work.nearest_query(warp_first_row() + kRowTiles * 16 - 1).row;
-    open_ = keys_seen_by_all(args, first, last).within(work.keys);
-    if (MASK != MASK_NONE) reader_.fetch(args, work.keys.begin);
+    seen_by_all_ = work.sequence(args).keys_seen_by_all(first, last).within(work.keys);
+    if (MASK != MASK_NONE) reader_.fetch(args, work.sequence(args), work.keys.begin);
   }
 
-  // What the scores still have to be multiplied by after `apply`. The softmax does it for free.
-  DEVICE static float scale_left(const AttentionArgs& args) {
-    return SOFTCAP || kHasBias ? 1.0f : args.scale;
-  }
-
+  // Turns a step's products into scores, which may still lack Scoring::deferred_scale.
   DEVICE void apply(const AttentionArgs& args, const Work& work, Scores& scores, int step_key) {
-    const float scale = SOFTCAP ? 1.0f : args.scale;
+    const Scoring scoring(args);
     UNROLL for (int i = 0; i < kRows; ++i) {
       UNROLL for (int j = 0; j < Scores::kColumns; ++j) {
         float& score = scores(i, j);
-        if (SOFTCAP) score = args.softcap * gpu::tanh(score * (args.scale / args.softcap));
-        if (MASK != MASK_NONE) score = reader_.apply(score, scale, i, j);
+        score = scoring.deferred_score(score);
+        if (MASK != MASK_NONE) score = Scoring::masked(score, reader_.bias(i, j));
       }
     }
     if (MASK != MASK_NONE && !work.one_step && step_key + NBATCH_FA < work.keys.end) {
-      reader_.fetch(args, step_key + NBATCH_FA);
+      reader_.fetch(args, work.sequence(args), step_key + NBATCH_FA);
     }
     const int first = step_key + warp_first_key();
-    if (first < open_.begin) hide_beyond_edge<true>(args, work, scores, first);
-    if (first + kKeyTiles * 16 > open_.end) hide_beyond_edge<false>(args, work, scores, first);
+    if (first < seen_by_all_.begin) hide_beyond_edge<true>(args, work, scores, first);
+    if (first + kKeyTiles * 16 > seen_by_all_.end) {
+      hide_beyond_edge<false>(args, work, scores, first);
+    }
   }
 
  private:
+  // Hides the scores before each row's first key (kLeft), or after its last.
   template <bool kLeft>
   DEVICE static void hide_beyond_edge(const AttentionArgs& args, const Work& work, Scores& scores,
                                       int warp_key) {
     UNROLL for (int i = 0; i < kRows; ++i) {
       const KeyRange seen =
-          keys_seen_by(args, work.nearest_query(block_row(i)).row).within(work.keys);
+          work.sequence(args).keys_seen_by(work.nearest_query(block_row(i)).row).within(work.keys);
       const int edge =
           (kLeft ? seen.begin : greater(seen.end, 0)) - warp_key - key_of(row_lane(), 0);
       UNROLL for (int j = 0; j < Scores::kColumns; ++j) {
@@ -128,5 +130,5 @@ class Masking {
   }
 
   MaskReader reader_;
-  KeyRange open_;  // what all the warp's rows see
+  KeyRange seen_by_all_;  // the keys that every row of the warp sees
 };

@@ -1,10 +1,10 @@
 // 16x16 matrix tiles in a warp's registers. Each vendor's header defines:
 //
-//   kLaneRows, kLaneColumns    a lane holds so many rows r and columns c of an accumulator,
-//   lane_row, column_of        which are these in the tile,
-//   register_of                and lie in this register
-//   kAdjacentColumns           runs of so many columns are adjacent in both
-//   kRowLanes, kRowLaneStride  so many lanes, so far apart, share a row
+//   kLaneRows, kLaneColumns    how many rows r and columns c of an accumulator one lane holds
+//   lane_row, column_of        the row and the column of the tile that r and c stand for
+//   register_of                the register that holds (r, c)
+//   kAdjacentColumns           how many columns in a run are adjacent in the tile and in registers
+//   kRowLanes, kRowLaneStride  how many lanes share a row, and how far apart they are
 //   Operand, load_*, as_left   a factor, from shared memory or from a rounded accumulator
 //   multiply_tiles             sum += left * right
 #pragma once

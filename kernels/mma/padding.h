@@ -36,11 +36,11 @@ class Padding {
  private:
   DEVICE static KeyRange unpadded(const AttentionArgs& args, const Work& work, int which) {
     constexpr int kStepReads = ceil_div(NBATCH_FA, 2 * kWarpSize);
-    const MaskElement* row = mask_row(args, work.batch, work.query_head(which), 0);
+    const MaskElement* row = mask_row(args, work.sequence(args), work.query_head(which), 0);
     const int heads = PACK_HEADS ? work.group.value : 1;
     return work.one_step ? trim_shared_padding<kStepReads>(args, row, heads, work.seen)
                          : trim_shared_padding(args, row, heads, work.seen);
   }
 
-  KeyRange kept_keys_, kept_values_;  // of the heads whose chunks this thread copies
+  KeyRange kept_keys_, kept_values_;  // for the head whose chunks this thread copies
 };

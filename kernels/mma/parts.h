@@ -45,8 +45,8 @@ struct Scaling {
   float factor, inverse;
 };
 
-// The largest of the threads' values, none of them negative. It holds one barrier, and there must
-// be another before the next call.
+// Returns the largest of the threads' values, none of which may be negative. It contains a barrier,
+// and the caller must pass another before it calls again.
 constexpr int kMaximaBytes = kParts == 2 ? 128 : 0;
 DEVICE float block_max(float value) {
   int* maxima = reinterpret_cast<int*>(gpu::shared_memory());

@@ -4,7 +4,7 @@
 
 #include "mma/padding.h"
 
-// A thread's way through K or V, whose rows have kDim elements.
+// The addresses from which one thread copies K or V, whose rows have kDim elements.
 template <int kDim, int kWidth>
 class Stream {
  public:
@@ -40,14 +40,15 @@ class Pipeline {
   static constexpr int kAhead = NSTAGES - 1;
 
   DEVICE Pipeline(const AttentionArgs& args, const Work& work, const Padding& padding)
-      : keys_(work.key_rows(args.key, args.key_strides, StagedKeys::head()), work.keys),
-        values_(work.key_rows(args.value, args.value_strides, StagedValues::head()), work.keys),
+      : keys_(work.key_rows(args, args.key, args.key_strides, StagedKeys::head()), work.keys),
+        values_(work.key_rows(args, args.value, args.value_strides, StagedValues::head()),
+                work.keys),
         padding_(padding),
         step_key_(work.keys.begin),
         keys_left_(work.keys.end - work.keys.begin),
         one_step_(work.one_step) {}
 
-  // The first step's slices.
+  // Asks L2 for the first step's slices.
   DEVICE void prefetch() const {
     auto ask = [](int, const Element* source, bool valid) {
       if (valid) gpu::prefetch(source);
@@ -65,7 +66,7 @@ class Pipeline {
     }
   }
 
-  // Each also gives up the slice before.
+  // Waiting for a slice also releases the previous one, whose slot is then refilled.
   template <int kSlice>
   DEVICE StagedKeys wait_for_keys() {
     return wait<StagedKeys, kSlice>();
@@ -80,7 +81,8 @@ class Pipeline {
 
   template <class Slice, int kSlice>
   DEVICE Slice wait() {
-    if (kSlices % NSTAGES == 0) slot_ = kSlice % NSTAGES;  // as it is already, but now a constant
+    // This changes no value, but shows the compiler that the slot is a constant.
+    if (kSlices % NSTAGES == 0) slot_ = kSlice % NSTAGES;
     Slice slice{slot_memory(slot_)};
     if constexpr (kAhead == 0) {
       gpu::sync_block();
@@ -104,7 +106,7 @@ class Pipeline {
     return gpu::shared_memory() + kSlotsOffset + slot * kSlotBytes;
   }
 
-  // kCount counts slices from the start of the step in use.
+  // Starts to copy a slice into `slot`. kCount counts slices from the start of the step in use.
   template <int kCount>
   DEVICE void request(int slot) {
     constexpr int kSlice = kCount % kSlices;
@@ -127,7 +129,7 @@ class Pipeline {
       if constexpr (kAsyncCopies) {
         gpu::copy_async(target.landing(pass), source, valid);
       } else {
-        // Word by word, for clang leaves a struct that is only ever copied whole in scratch memory.
+        // The copy goes word by word: clang spills a struct that is only ever copied whole.
         UNROLL for (unsigned& word : held_[pass].at) word = 0;
         if (valid) {
           const Words<4> chunk = *reinterpret_cast<const Words<4>*>(source);
@@ -156,9 +158,9 @@ class Pipeline {
   Stream<V_HEAD_DIM, kValueWidth> values_;
   const Padding& padding_;
   int step_key_;   // the first key of the step in use
-  int keys_left_;  // from the next step to be requested on
+  int keys_left_;  // counted from the first key of the next step to be requested
   bool one_step_;
-  int slot_ = 0;  // of the next slice to be used
+  int slot_ = 0;  // the slot of the next slice to be used
   int held_slot_ = -1;
   Words<4> held_[greater(StagedKeys::kPasses, StagedValues::kPasses)];
 };

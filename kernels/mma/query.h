@@ -6,7 +6,7 @@
 class QueryTile {
  public:
   DEVICE QueryTile(const AttentionArgs& args, const Work& work)
-      : rows_(work.query_rows(static_cast<const Element*>(args.query) + StagedQuery::column(),
+      : rows_(work.query_rows(args, static_cast<const Element*>(args.query) + StagedQuery::column(),
                               args.query_strides, StagedQuery::head())),
         staged_{gpu::shared_memory() + kQueryOffset} {}
 
@@ -16,7 +16,7 @@ class QueryTile {
     });
   }
 
-  // These copies must be older than the pipeline's.
+  // Call this before Pipeline::start, because groups of copies are awaited oldest first.
   DEVICE void start(const Work& work) {
     for_each_chunk(work, [&](int pass, const Element* source, bool valid) {
       gpu::copy_async(staged_.landing(pass), source, valid);

@@ -12,16 +12,22 @@ struct Divisor {
   unsigned value, multiplier, shift;
 };
 
-// With PACK_HEADS the query heads of one KV head share tiles, their rows interleaved, and count as
-// one head here. So do a block's BLOCK_HEADS heads in the grid.
+// How the grid covers the problem. Heads run in sections of 2^section_shift, so that a section's K
+// and V stay in L2:
 //
-// The grid runs through sections of 2^section_shift heads along z, so that a section's K and V stay
-// in L2. Along x go its heads and then its tiles, the last first: under a causal mask that is the
-// longest. Along y go the splits of a tile's keys.
+//   z  the section
+//   x  the head within the section (low bits) and the tile of rows (high bits). The last tile comes
+//      first, because under a causal mask it takes longest
+//   y  the split of the tile's keys
+//
+// The grid counts a block's BLOCK_HEADS heads as one. With PACK_HEADS the query heads of a KV head
+// count as one too: they share tiles, with their rows interleaved.
 struct Schedule {
-  Divisor heads, group;  // a batch entry, as the grid counts them; query heads a KV head
-  int section_shift, split_keys;
-  unsigned early_blocks;  // so many may start while the previous kernel is running
+  Divisor heads;  // heads in a batch entry, as the grid counts them
+  Divisor group;  // query heads for each KV head
+  int section_shift;
+  int split_keys;         // keys in each split
+  unsigned early_blocks;  // the number of blocks that may start while the previous kernel runs
   bool one_step;          // no tile has more than NBATCH_FA keys; known when compiling
 };
 
@@ -31,19 +37,17 @@ DEVICE bool starts_early(const Schedule& schedule) {
   return kLaunchesOverlap && block < schedule.early_blocks;
 }
 
-// `head` counts within a packed group.
+// A query row. `head` counts within the group that PACK_HEADS packs, and is otherwise 0.
 struct Query {
   unsigned head, row;
 };
 
-// A tensor's rows, from one head of one batch entry on.
+// Addresses the rows of one sequence in a tensor. `first` is row 0 of the first head.
 template <class T>
 struct Rows {
   template <class Strides>
-  DEVICE Rows(T* tensor, const Strides& strides, unsigned batch, unsigned head)
-      : first(tensor + (batch * strides.batch + head * strides.head)),
-        head_bytes(strides.head * sizeof(T)),
-        row_bytes(strides.row * sizeof(T)) {}
+  DEVICE Rows(T* first, const Strides& strides)
+      : first(first), head_bytes(strides.head * sizeof(T)), row_bytes(strides.row * sizeof(T)) {}
 
   DEVICE T* operator[](Query at) const {
     return moved(first, at.head * head_bytes + at.row * row_bytes);
@@ -55,19 +59,19 @@ struct Rows {
   long long head_bytes, row_bytes;
 };
 
+// One block's tile: its sequence, heads, rows and keys.
 struct Work {
   DEVICE Work(const AttentionArgs& args, const Schedule& schedule)
-      : group(schedule.group),
-        one_step(schedule.one_step),
-        row_count(args.q_len * (PACK_HEADS ? group.value : 1)) {
+      : group(schedule.group), one_step(schedule.one_step) {
     const int shift = schedule.section_shift;
     const unsigned flat_head = (gpu::block_z() << shift) + (gpu::block_x() & ((1u << shift) - 1));
     batch = schedule.heads.quotient(flat_head);
+    row_count = sequence(args).q_len * (PACK_HEADS ? group.value : 1);
     first_head = (flat_head - batch * schedule.heads.value) * BLOCK_HEADS;
     last_head = (PACK_HEADS ? args.kv_heads : args.heads) - 1;
     first_row = ((gpu::grid_x() - 1 - gpu::block_x()) >> shift) * TILE_Q;
 
-    seen = keys_seen_by_any(args, query(0).row, nearest_query(TILE_Q - 1).row);
+    seen = sequence(args).keys_seen_by_any(query(0).row, nearest_query(TILE_Q - 1).row);
     cover(seen);
     if (one_step) return;
     keys.begin += split() * schedule.split_keys;
@@ -75,7 +79,10 @@ struct Work {
     seen = seen.within(keys);
   }
 
-  // Sets the keys of the steps. With a mask they begin on a multiple of 16, for its wide reads.
+  DEVICE Sequence sequence(const AttentionArgs& args) const { return Sequence::dense(args, batch); }
+
+  // Makes the steps cover `range`. With a mask they begin on a multiple of 16 keys, so that the
+  // mask can be read in aligned vectors.
   DEVICE void cover(KeyRange range) {
     constexpr int kAlignment = MASK == MASK_NONE ? 1 : 16;
     keys = range.empty() ? KeyRange{0, 0} : KeyRange{range.begin & -kAlignment, range.end};
@@ -84,7 +91,8 @@ struct Work {
   DEVICE int split() const { return one_step ? 0 : gpu::block_y(); }
   DEVICE int splits() const { return one_step ? 1 : gpu::grid_y(); }
 
-  // Of the block's heads. Where too few are left the last is done twice, with the same result.
+  // `which` counts the block's heads. If the problem's heads run out, the block repeats the last
+  // one, which writes the same result again.
   DEVICE unsigned head(int which) const {
     return BLOCK_HEADS == 1 ? first_head : lesser(first_head + which, last_head);
   }
@@ -104,31 +112,33 @@ struct Work {
     return {index - row * group.value, row};
   }
 
-  // Rows past the end stand in for the last, so that their reads stay in bounds.
+  // A row past the end is replaced by the last row, so that its reads stay in bounds.
   DEVICE Query nearest_query(int tile_row) const {
     return query(lesser(tile_row, row_count - first_row - 1));
   }
 
-  // Of Q, the output or the mask.
+  // `tensor` is Q, the output or the mask.
   template <class T, class Strides>
-  DEVICE Rows<T> query_rows(T* tensor, const Strides& strides, int which) const {
-    return {tensor, strides, batch, query_head(which)};
+  DEVICE Rows<T> query_rows(const AttentionArgs& args, T* tensor, const Strides& strides,
+                            int which) const {
+    return {tensor + sequence(args).row_offset(strides, query_head(which), 0u), strides};
   }
 
-  DEVICE Rows<const Element> key_rows(const void* tensor, const RowStrides& strides,
-                                      int which) const {
-    return {static_cast<const Element*>(tensor), strides, batch, kv_head(which)};
+  DEVICE Rows<const Element> key_rows(const AttentionArgs& args, const void* tensor,
+                                      const RowStrides& strides, int which) const {
+    const long long offset = sequence(args).key_offset(strides, kv_head(which), 0u);
+    return {static_cast<const Element*>(tensor) + offset, strides};
   }
 
   DEVICE const MaskElement* mask_row(const AttentionArgs& args, int tile_row) const {
     const auto* mask = static_cast<const MaskElement*>(args.mask);
-    return query_rows(mask, args.mask_strides, warp_head())[nearest_query(tile_row)];
+    return query_rows(args, mask, args.mask_strides, warp_head())[nearest_query(tile_row)];
   }
 
   Divisor group;
   bool one_step;
-  int row_count, first_row;
+  int row_count, first_row;  // with PACK_HEADS these count the rows of all the group's heads
   unsigned batch, first_head, last_head;
   KeyRange seen;  // the block's share of the keys that the band leaves to its rows
-  KeyRange keys;  // those that the steps cover
+  KeyRange keys;  // the keys that the steps cover
 };

@@ -4,8 +4,8 @@
 // warps divide the rows first. Where they outnumber the row tiles, the warps that share rows form
 // a team: each takes its own part of every step's keys, and the epilogue joins them.
 //
-// All that is for each of the block's BLOCK_HEADS adjacent heads, which have warps of their own.
-// They are copied together, so that heads narrower than a cache line still move whole lines.
+// A block may hold BLOCK_HEADS adjacent heads, each with warps of its own that are divided in this
+// way. The heads are copied together, so that narrow heads still move whole cache lines.
 #pragma once
 
 #include "common/numbers.h"
@@ -13,8 +13,8 @@
 constexpr int kWarps = NTHREADS / kWarpSize;
 constexpr int kTeams = lesser(kWarps / BLOCK_HEADS, TILE_Q / 16);
 constexpr int kTeamWarps = kWarps / BLOCK_HEADS / kTeams;
-constexpr int kRowTiles = TILE_Q / 16 / kTeams;         // a warp
-constexpr int kKeyTiles = NBATCH_FA / 16 / kTeamWarps;  // a warp and step
+constexpr int kRowTiles = TILE_Q / 16 / kTeams;         // for each warp
+constexpr int kKeyTiles = NBATCH_FA / 16 / kTeamWarps;  // for each warp and step
 static_assert(BLOCK_HEADS * kTeams * kTeamWarps * kWarpSize == NTHREADS);
 static_assert(kRowTiles * kTeams * 16 == TILE_Q && kKeyTiles * kTeamWarps * 16 == NBATCH_FA);
 

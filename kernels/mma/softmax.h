@@ -34,12 +34,12 @@ class Softmax {
     return exponentiate(scores, offset);
   }
 
-  // The whole warp calls this.
+  // The reference and the sum of the lane's row i. The whole warp must call this together.
   DEVICE Partials::Weight total(int i) const { return {reference_[i] * scale_, row_sum(sum_[i])}; }
 
  private:
   static constexpr float kSlack = 8;  // weights up to 2^8 are safe in fp16
-  // Around a branch, gfx11's compiler keeps a second copy of the output.
+  // A branch around the rescale would make gfx11's compiler keep a second copy of the output.
   static constexpr bool kAlwaysRescale = MATRIX == MATRIX_GFX11;
 
   // A row that has seen no key has only scores of -inf, which weigh 0 against any finite reference.
@@ -86,5 +86,5 @@ class Softmax {
   float scale_, rate_;
   bool one_step_;
   float reference_[kRows];
-  float sum_[kRows];  // over the lane's own keys
+  float sum_[kRows];  // covers only this lane's keys
 };

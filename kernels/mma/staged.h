@@ -3,7 +3,8 @@
 
 #include "mma/parts.h"
 
-// kHeight rows of kWidth elements a head, the heads side by side, as one SharedTile for each part.
+// Holds kHeight rows, in which the block's heads lie side by side with kWidth elements each. There
+// is one SharedTile for each part of a value (see parts.h).
 // A thread always copies the same column of chunks, in passes down the rows.
 template <int kHeight, int kWidth, bool kHoldsKeys>
 struct Staged {

@@ -3,7 +3,7 @@
 
 #include "simt/tile.h"
 
-constexpr int kChunk = 16 / sizeof(Element);  // elements a load
+constexpr int kChunk = 16 / sizeof(Element);  // elements in one load
 
 DEVICE void store_widened(float* target, Words<4> chunk) {
   float values[kChunk];
@@ -11,7 +11,7 @@ DEVICE void store_widened(float* target, Words<4> chunk) {
   store_floats<kChunk>(target, values);
 }
 
-// The pipeline's first barrier publishes the result.
+// This has no barrier of its own: the pipeline's first one makes Q visible to the block.
 DEVICE void load_query(const AttentionArgs& args, const Tile& tile, Shared& shared) {
   constexpr int kRowChunks = HEAD_DIM / kChunk, kChunks = TILE_Q * kRowChunks;
   UNROLL for (int first = 0; first < kChunks; first += NTHREADS) {
@@ -19,8 +19,9 @@ DEVICE void load_query(const AttentionArgs& args, const Tile& tile, Shared& shar
     if (first + NTHREADS > kChunks && chunk >= kChunks) break;
     const int index = chunk / kRowChunks, column = chunk % kRowChunks * kChunk;
     const Tile::Row row = tile.row(index);
-    const Element* source = static_cast<const Element*>(args.query) + column +
-                            row_offset(args.query_strides, tile.batch, row.head, row.position);
+    const Element* source =
+        static_cast<const Element*>(args.query) + column +
+        tile.sequence(args).row_offset(args.query_strides, row.head, row.position);
     store_widened(&shared.query[index][column], *reinterpret_cast<const Words<4>*>(source));
   }
 }
@@ -33,9 +34,9 @@ class Pipeline {
       : args_(args),
         shared_(shared),
         keys_(static_cast<const Element*>(args.key) + column() +
-              row_offset(args.key_strides, tile.batch, tile.kv_head, 0)),
+              tile.sequence(args).key_offset(args.key_strides, tile.kv_head, 0)),
         values_(static_cast<const Element*>(args.value) + column() +
-                row_offset(args.value_strides, tile.batch, tile.kv_head, 0)),
+                tile.sequence(args).key_offset(args.value_strides, tile.kv_head, 0)),
         range_(keys) {
     UNROLL for (int slice = 0; slice < kAhead; ++slice) fetch(slice, first_step_key(keys));
   }

@@ -1,5 +1,5 @@
-// Q K^T and P V as outer products on register tiles, four values deep. A turn of either loop
-// goes LOOP_DEPTH deep: more hides the latency of shared memory, and costs registers.
+// Q K^T and P V as outer products on register tiles, four terms of the sum at a time. Both loops
+// are unrolled by LOOP_DEPTH terms. More hides shared memory's latency, but costs registers.
 #pragma once
 
 #include "simt/pipeline.h"
@@ -65,8 +65,8 @@ DEVICE void multiply_four_keys(float (&sums)[kRows][kColumns], const Shared& sha
   }
 }
 
-// output = output * shrink + P V. A step is summed apart, in the registers that the scores have
-// left: one running sum over thousands of keys would lose fp32's accuracy.
+// output = output * shrink + P V. Each step is summed on its own first, in the registers that the
+// scores no longer need, because one running sum over thousands of keys would lose accuracy.
 template <int kSlice = 0>
 DEVICE void accumulate(Output& output, const RowValues& shrink, const Shared& shared,
                        Pipeline& pipeline, int first_key) {

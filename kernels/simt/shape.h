@@ -11,8 +11,8 @@ CONSTEXPR int power_of_two_from(int size) {
 }
 
 constexpr int kRowGroups = NTHREADS / ROW_LANES;
-constexpr int kRows = TILE_Q / kRowGroups;    // a thread
-constexpr int kKeys = NBATCH_FA / ROW_LANES;  // a thread and a step
+constexpr int kRows = TILE_Q / kRowGroups;    // for each thread
+constexpr int kKeys = NBATCH_FA / ROW_LANES;  // for each thread and step
 
 // K and V pass through shared memory in slices of NBATCH_FA keys by kSliceWidth columns.
 constexpr int kSliceWidth =

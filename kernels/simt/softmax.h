@@ -28,7 +28,7 @@ class Softmax {
     }
   }
 
-  // What brings the earlier steps' output into the units of the latest weights.
+  // The factors that bring the earlier steps' output into the units of the latest weights.
   DEVICE const RowValues& shrink() const { return shrink_; }
 
   // Stores the output, or with several splits this block's part of it.
@@ -37,14 +37,15 @@ class Softmax {
       const float sum = across_row(sum_[i], [](float a, float b) { return a + b; });
       const Tile::Row row = tile.row(row_of(i));
       if (!row.exists) continue;
-      const long long flat = flat_row(args, tile.batch, row.head, row.position);
+      const long long flat = tile.sequence(args).flat_row(args, row.head, row.position);
       if (splits > 1) {
         const Partials partials(args, splits);
         store(partials.output(flat, tile.split), output[i]);
         if (row_lane() == 0) partials.weight(flat, tile.split) = {top_[i], sum};
       } else {
         UNROLL for (int c = 0; c < kOutputColumns; ++c) output[i][c] *= inverse_or_zero(sum);
-        const auto offset = row_offset(args.output_strides, tile.batch, row.head, row.position);
+        const auto offset =
+            tile.sequence(args).row_offset(args.output_strides, row.head, row.position);
         store(static_cast<Element*>(args.output) + offset, output[i]);
         if (args.lse && row_lane() == 0) args.lse[flat] = log_sum_exp(top_[i], sum);
       }

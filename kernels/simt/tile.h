@@ -14,11 +14,13 @@ struct Tile {
     bool exists;  // a row past the end repeats the last one and is not stored
   };
 
-  // Heads run in sets of `heads_together`. The grid is counted from its end, so that a set's last
-  // rows, which see most keys, start first, and a full set's cheapest tiles fill the tail.
+  // KV heads run in sets of `heads_together`, whose K and V stay in L2. Blocks are numbered from
+  // the end of the grid. So the last rows of a set, which see the most keys under a causal mask,
+  // start first, and the launch ends on the cheapest tiles of a full set.
   DEVICE Tile(const AttentionArgs& args, int splits, int heads_together)
-      : group(args.heads / args.kv_heads), rows(args.q_len * group) {
-    const unsigned tiles = ceil_div(rows, TILE_Q), block = gpu::grid_x() - 1 - gpu::block_x();
+      : group(args.heads / args.kv_heads) {
+    const unsigned tiles = ceil_div(args.q_len * group, TILE_Q);
+    const unsigned block = gpu::grid_x() - 1 - gpu::block_x();
     const unsigned index = block / splits;
     const unsigned first_head = index / (tiles * heads_together) * heads_together;
     const unsigned heads =
@@ -26,9 +28,12 @@ struct Tile {
     const unsigned rank = index - first_head * tiles, head = first_head + rank % heads;
     split = block % splits;
     batch = head / args.kv_heads;
+    rows = sequence(args).q_len * group;
     kv_head = head % args.kv_heads;
     first_row = rank / heads * TILE_Q;
   }
+
+  DEVICE Sequence sequence(const AttentionArgs& args) const { return Sequence::dense(args, batch); }
 
   DEVICE Row row(int index) const {
     const unsigned packed = lesser<unsigned>(first_row + index, rows - 1);
@@ -36,14 +41,15 @@ struct Tile {
   }
 
   DEVICE KeyRange keys_seen_by_all_rows(const AttentionArgs& args) const {
-    return keys_seen_by_all(args, row(0).position, row(TILE_Q - 1).position);
+    return sequence(args).keys_seen_by_all(row(0).position, row(TILE_Q - 1).position);
   }
 
-  // This block's share of the keys that matter. The shares meet on whole steps.
+  // This block's share of the keys that the band and the padding leave. Shares are whole steps.
   DEVICE KeyRange keys_to_visit(const AttentionArgs& args, int splits) const {
-    KeyRange keys = keys_seen_by_any(args, row(0).position, row(TILE_Q - 1).position);
+    KeyRange keys = sequence(args).keys_seen_by_any(row(0).position, row(TILE_Q - 1).position);
     if (is_padding_mask(args)) {
-      keys = trim_shared_padding(args, mask_row(args, batch, kv_head * group, 0), group, keys);
+      keys = trim_shared_padding(args, mask_row(args, sequence(args), kv_head * group, 0), group,
+                                 keys);
     }
     if (keys.empty()) return {0, 0};
     const int first_step = keys.begin / NBATCH_FA;
@@ -52,6 +58,7 @@ struct Tile {
     return {greater(begin, keys.begin), begin + lesser(share * NBATCH_FA, keys.end - begin)};
   }
 
-  unsigned group, rows, first_row;
+  unsigned group;            // query heads for each KV head
+  unsigned rows, first_row;  // these count the rows of all the group's heads
   int split, batch, kv_head;
 };
