@@ -29,7 +29,7 @@ from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.core.workload import parse_shape
 from tuner.families import built_in
-from tuner.families.family import Family
+from tuner.families.family import Family, Refusal
 from tuner.families.limits import resident_warps
 from tuner.jit.build import build
 
@@ -97,8 +97,8 @@ def count(
     family: Family, problem: Problem, config: Config, card: Device
 ) -> tuple[Counts, UsualPath]:
     variant = problem.variant()
-    if objection := family.objection(problem, variant, config, card):
-        raise TunerError(f"{family.name} on {card.arch}: {objection}")
+    if isinstance(refusal := family.resolve(config, problem, card), Refusal):
+        raise TunerError(f"{family.name} on {card.arch}: {refusal}")
     launch = family.plan(problem, variant, config, card).launches[0]
     code = disassemble(build(family.source(variant, config, card)).code, launch.entry, card.arch)
     path = usual_path(code.instructions)

@@ -19,7 +19,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for tests.sam
 
 FAMILIES = ("hopper", "mma", "simt")
 TOOLS = ("memcheck", "racecheck")
-DTYPES = ("fp16", "bf16", "fp32")
 
 
 @click.command(help=__doc__)
@@ -60,6 +59,7 @@ def launch_sample(name: str, configs: int, seed: int) -> bool:
     """Inputs and references stay on the CPU, so the tool sees no kernel but ours."""
     from tests.samples import random_case, random_config, random_padded_case, random_variant
     from tuner.backends import open_backend
+    from tuner.core.dtypes import DTYPES
     from tuner.core.problem import Problem
     from tuner.families import built_in
     from tuner.jit.build import Builder
@@ -74,7 +74,7 @@ def launch_sample(name: str, configs: int, seed: int) -> bool:
     prefill = Problem(4, 16, 4096, 128, causal=True)
     sample = [(prefill.variant(), family.starts(prefill, prefill.variant(), device)[0])]
     for turn in range(1, configs):
-        variant = random_variant(chooser, family, device, DTYPES[turn % len(DTYPES)])
+        variant = random_variant(chooser, family, device, list(DTYPES)[turn % len(DTYPES)])
         sample.append((variant, random_config(chooser, family, variant, device)))
     with Builder() as builder:
         builds = [builder.submit(family.source(*choice, device)) for choice in sample]

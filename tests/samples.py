@@ -34,7 +34,7 @@ def random_config(chooser, family, variant, device):
         if attempt % 500 == 0:
             values = {name: chooser.choice(listed) for name, listed in lists}
         values |= {name: chooser.choice(listed) for name, listed in lists if len(listed) > 2}
-        if not family.misfit(variant, config := family.complete(values), device):
+        if not family.config_refusal(variant, config := family.complete(values), device):
             return config
     raise AssertionError(f"no config of {family.name} fits {variant} on {device.name}")
 

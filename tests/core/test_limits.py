@@ -10,13 +10,12 @@ import pytest
 from tests.devices import H100
 from tuner.core import limits, target
 from tuner.core.errors import UsageError
-from tuner.core.expression import Expression
 from tuner.core.problem import Problem
-from tuner.core.space import facts, parse_space, read_space
+from tuner.core.space import parse_space, read_space
 from tuner.core.target import read_users_space
 from tuner.core.text import read_text
 from tuner.core.workload import read_workload
-from tuner.families import stand_ins
+from tuner.families.stand_ins import stand_in
 from tuner.families.user import read_kernel
 from tuner.jobs.program.recipe import read_recipe
 from tuner.search.subject import Rejected
@@ -164,13 +163,15 @@ def test_steps_are_the_work_of_a_space_that_prunes_nothing():
     assert space.steps() == sum(n.hits + (1 + terms) * n.misses for terms, n in counts)
 
 
-def test_the_search_for_stand_ins_gives_up(monkeypatch):
-    monkeypatch.setattr(stand_ins, "_MOST_STEPS", 10**4)
-    known = facts(problem := Problem(1, 2, 64, 8), H100)
-    rule = Expression(
-        f"-batch - heads - q_len - kv_len in {(*range(99), 2**99)} or 1e999 < 0", known
-    )
-    assert list(stand_ins.stand_ins(problem, [rule], known)) == []
+def test_the_search_for_a_stand_in_asks_few_questions():
+    served, asked = Problem(1, 2, 64, 8), []
+
+    def is_served(problem):
+        asked.append(problem)
+        return problem == served
+
+    assert stand_in(Problem(3, 8, 77, 8, 2, 333, causal=True), served, is_served) == served
+    assert len(asked) < 1000
 
 
 def test_a_kernel_past_a_limit_is_refused(tmp_path):

@@ -134,10 +134,10 @@ def test_a_default_config_compiles_without_spills_and_fits(binary, default):
     ],
 )
 def test_amd_s_recommended_config_comes_first_on_the_chess_shape(name, arch, recommended):
-    family, variant, config = Default(name, arch, "chess").choice()
+    family, _, config = Default(name, arch, "chess").choice()
     names = ("nthreads", "occupancy", "nbatch_fa", "tiles", "nstages")
     assert tuple(config[parameter] for parameter in names) == recommended
-    assert family.objection(PROBLEMS["chess"], variant, config, CARDS[arch]) is None
+    assert family.resolve(config, PROBLEMS["chess"], CARDS[arch]) == config
 
 
 @pytest.mark.parametrize("card", devices.GPUS, ids=lambda card: card.slug)

@@ -59,7 +59,7 @@ def kernel_for(variant, arch=HOST.arch, **values):
     backend = CpuBackend(threads=8)
     device = backend.device = replace(backend.device, arch=arch)
     config = start(variant, device, **values)
-    assert FAMILY.misfit(variant, config, device) is None
+    assert FAMILY.config_refusal(variant, config, device) is None
     return Kernel(backend, FAMILY, variant, config, build(FAMILY.source(variant, config, device)))
 
 
@@ -73,7 +73,7 @@ class Program(CpuBackend):
 
     def kernel(self, variant, **values):
         config = start(variant, self.device, **values)
-        assert FAMILY.misfit(variant, config, self.device) is None
+        assert FAMILY.config_refusal(variant, config, self.device) is None
         flags = cxx.flags(FAMILY.source(variant, config, self.device))
         source = Path(__file__).with_name("cpu_program.cpp")
         warnings = ("-Wall", "-Wextra", "-Werror")
@@ -145,7 +145,7 @@ def assert_rounds_to_nearest_even(kernel):
 @pytest.mark.parametrize("variant", [FP16, BF16], ids=name_of)
 def test_every_x86_instruction_set(variant, arch):
     kernel = kernel_for(variant, arch)
-    assert check_fully(kernel).fault is None
+    assert check_fully(kernel, problem_of(variant, 1, 1, 8)).fault is None
     assert_rounds_to_nearest_even(kernel)
 
 
@@ -171,7 +171,7 @@ def test_the_largest_tile_runs_on_a_stack_of_64_kibibytes(tmp_path):
     runner = ["prlimit", f"--stack={2**16}", "env", "OMP_STACKSIZE=64K"]
     variant = Variant("fp32", 256, 256, "bias", softcap=False)
     kernel = Program(tmp_path, HOST.arch, ["c++"], runner).kernel(variant, nbatch_fa=128)
-    assert FAMILY.misfit(variant, Config(kernel.config, nbatch_fa=144), HOST)
+    assert FAMILY.config_refusal(variant, Config(kernel.config, nbatch_fa=144), HOST)
     decoding = inputs_of(variant, 1, 4, 1, kv_heads=1, kv_len=700)
     assert_passes(kernel, inputs_of(variant, 1, 2, 150), decoding)
 
@@ -185,7 +185,7 @@ def test_the_largest_tile_runs_on_a_stack_of_64_kibibytes(tmp_path):
     ids=["smallest", "largest"],
 )
 def test_the_ends_of_the_legal_ranges(values):
-    assert check_fully(kernel_for(BF16, **values)).fault is None
+    assert check_fully(kernel_for(BF16, **values), problem_of(BF16, 1, 1, 8)).fault is None
 
 
 def test_every_parameter_changes_the_code_or_the_launch():
@@ -276,7 +276,9 @@ def test_the_starts_lie_in_the_space_and_use_every_thread(arch, threads, q_len):
     ids=name_of,
 )
 def test_configs_that_do_not_fit(variant, arch, values, reason):
-    assert reason in FAMILY.misfit(variant, FAMILY.complete(values), replace(HOST, arch=arch))
+    assert reason in FAMILY.config_refusal(
+        variant, FAMILY.complete(values), replace(HOST, arch=arch)
+    )
 
 
 def test_it_refuses_gpus_and_wide_heads():

@@ -62,11 +62,11 @@ def test_what_cannot_run_is_refused_before_compiling():
     assert "fp16 and bf16" in HOPPER.refusal(prefill(64, dtype="fp32"), H100)
     assert "above 256" in HOPPER.refusal(prefill(264), H100)
     wide = Variant("fp16", 256, 256, "none", softcap=False)
-    assert "shared memory" in HOPPER.misfit(wide, HOPPER.complete({"nstages": 4}), H100)
+    assert "shared memory" in HOPPER.config_refusal(wide, HOPPER.complete({"nstages": 4}), H100)
     long_step = HOPPER.complete({"nthreads": 256, "occupancy": 2, "nbatch_fa": 208, "nstages": 1})
-    assert "208 columns" in HOPPER.misfit(prefill(64).variant(), long_step, H100)
+    assert "208 columns" in HOPPER.config_refusal(prefill(64).variant(), long_step, H100)
     crowded = HOPPER.complete({"nthreads": 512, "staged_output": 0, "nstages": 1})
-    assert "registers" in HOPPER.misfit(wide, crowded, H100)
+    assert "registers" in HOPPER.config_refusal(wide, crowded, H100)
 
 
 @pytest.mark.gpu
@@ -85,7 +85,9 @@ def test_random_legal_configs_pass_the_check():
         ]
         for problem, config, build in builds:
             kernel = Kernel(backend, HOPPER, problem.variant(), config, build.result())
-            verdict = check_fully(kernel, real_cases(random_inputs(problem, backend.torch_device)))
+            verdict = check_fully(
+                kernel, problem, real_cases(random_inputs(problem, backend.torch_device))
+            )
             assert verdict.fault is None, (problem, config)
             padded = replace(problem, mask_shape="bh1k")
             inputs, answer = with_nan_in_padding(random_inputs(padded, backend.torch_device))
@@ -110,6 +112,6 @@ def sample(count, device):
             softcap=choose([None, None, None, 30.0]),
         )
         config = HOPPER.complete({name: choose(p.legal) for name, p in HOPPER.parameters.items()})
-        if not HOPPER.misfit(problem.variant(), config, device):
+        if not HOPPER.config_refusal(problem.variant(), config, device):
             count -= 1
             yield problem, config

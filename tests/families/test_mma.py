@@ -198,7 +198,7 @@ def test_each_kind_of_problem_has_a_space_worth_searching(device):
     ],
 )
 def test_a_config_that_cannot_work_says_why(values, device, reason):
-    assert reason in FAMILY.misfit(DECODING.variant(), FAMILY.complete(values), device)
+    assert reason in FAMILY.config_refusal(DECODING.variant(), FAMILY.complete(values), device)
 
 
 @pytest.mark.parametrize(

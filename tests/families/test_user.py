@@ -18,6 +18,7 @@ from tuner.core.config import Config
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.problem import Problem
 from tuner.core.workload import Row
+from tuner.families.stand_ins import stand_in
 from tuner.families.user import read_kernel
 from tuner.jit.build import build
 from tuner.jit.cases import awkward_problems
@@ -154,52 +155,67 @@ def test_the_launch_follows_the_expressions_and_the_padded_head():
 def test_a_config_declines_what_its_launch_or_constraints_cannot_take():
     family, wide = read_kernel(GPU_SPACE), Problem(1, 1, 64, 64)
     small_card, config = replace(T4, shared_bytes=48 * 1024), Config(nthreads=128, nbatch_fa=128)
-    assert family.declines(wide, config, H100) is None
-    assert "65536 bytes of shared memory" in family.declines(wide, config, small_card)
+    assert family.size_refusal(wide, config, H100) is None
+    assert "65536 bytes of shared memory" in family.size_refusal(wide, config, small_card)
     assert config not in list(family.configs(wide, wide.variant(), small_card))
-    assert "grid" in family.declines(replace(wide, batch=70_000), config, H100)
-    assert "nbatch_fa <= nthreads" in family.declines(wide, Config(config, nthreads=32), H100)
+    assert "grid" in family.size_refusal(replace(wide, batch=70_000), config, H100)
+    assert "nbatch_fa <= nthreads" in family.size_refusal(wide, Config(config, nthreads=32), H100)
 
 
 @pytest.mark.parametrize(
-    "rules",
+    ("rules", "tuned_for"),
     [
-        ["q_len % 64 == 0", "kv_len % 64 == 0", "heads == kv_heads", "not causal"],
-        ["q_len == kv_len", "causal", "window_left == None"],
-        ["q_len == kv_len and q_len % 128 == 0"],
-        ["q_len == 1", "kv_len >= 2048"],
-        ["batch == 1", "heads == 24", "kv_heads == 24", "q_len == 64", "kv_len == 64"],
-        ["heads // kv_heads == 4"],
-        ["window_left < 100"],
+        (["q_len % 64 == 0", "kv_len % 64 == 0", "heads == kv_heads", "not causal"], {}),
+        (["q_len == kv_len", "causal", "window_left == None"], {"causal": True}),
+        (["q_len == kv_len and q_len % 128 == 0"], {"q_len": 2**15, "kv_len": 2**15}),
+        (["q_len == 1", "kv_len >= 2048"], {"batch": 512, "q_len": 1, "kv_len": 2**20}),
+        (
+            ["batch == 1", "heads == 24", "kv_heads == 24", "q_len == 64", "kv_len == 64"],
+            {"batch": 1, "heads": 24, "kv_heads": 24},
+        ),
+        (["q_len == kv_len == 197"], {"batch": 4096, "q_len": 197, "kv_len": 197}),
+        (["heads // kv_heads == 4"], {"heads": 64, "kv_heads": 16}),
+        (["window_left < 100"], {"window_left": 31}),
     ],
     ids=str,
 )
-def test_a_choosy_kernel_gets_several_stand_ins(tmp_path, rules):
+def test_a_choosy_kernel_gets_several_stand_ins(tmp_path, rules, tuned_for):
+    served = replace(CHESS, **tuned_for)
     family = read_kernel(altered(GPU_SPACE, tmp_path, '"not softcap"', json.dumps(rules)[1:-1]))
     config, problems = Config(nthreads=64, nbatch_fa=32), awkward_problems(CHESS.variant())
-    found = [other for p in problems if (other := family.stand_in(p, config, H100))]
+
+    def is_served(problem):
+        return family.resolve(config, problem, H100) == config
+
+    found = [other for p in problems if (other := stand_in(p, served, is_served))]
     assert len(found) >= 6
     assert all(family.refusal(p, H100) is None and p.variant() == CHESS.variant() for p in found)
 
 
 def test_a_kernel_is_checked_on_what_it_serves_and_only_on_that(tmp_path):
     whole_blocks = ("std::min(NBATCH_FA, end - first)", "NBATCH_FA")
-    assert "ragged" in check_fully(cpu_kernel(altered(CPU_SPACE, tmp_path, *whole_blocks))).fault
+    assert (
+        "ragged"
+        in check_fully(cpu_kernel(altered(CPU_SPACE, tmp_path, *whole_blocks)), SMALL).fault
+    )
 
     rules = '"kv_len % 64 == 0", "not causal", "window_left == window_right == None"'
     honest = (*whole_blocks, '"not softcap"', rules)
-    assert check_fully(cpu_kernel(altered(CPU_SPACE, tmp_path, *honest))).fault is None
+    assert check_fully(cpu_kernel(altered(CPU_SPACE, tmp_path, *honest)), SMALL).fault is None
     # The pass belongs to those promises, not to the binary alone.
     assert not passed_before(cpu_kernel(altered(CPU_SPACE, tmp_path, *whole_blocks)))
 
     # Of the awkward problems as they stand it serves only one, with a single block of keys.
     no_rescale = (*honest, "std::exp(previous - maximum)", "1")
-    assert "tolerance" in check_fully(cpu_kernel(altered(CPU_SPACE, tmp_path, *no_rescale))).fault
+    assert (
+        "tolerance"
+        in check_fully(cpu_kernel(altered(CPU_SPACE, tmp_path, *no_rescale)), SMALL).fault
+    )
 
 
 def test_a_kernel_that_serves_nothing_small_does_not_pass(tmp_path):
     kernel = cpu_kernel(altered(CPU_SPACE, tmp_path, '"not softcap"', '"q_len * kv_len > 2 ** 40"'))
-    assert "too few small problems" in check_fully(kernel).fault
+    assert "too few small problems" in check_fully(kernel, SMALL).fault
 
 
 @pytest.mark.parametrize(
@@ -275,4 +291,4 @@ def test_a_value_under_the_home_is_in_no_file_and_is_still_served(tmp_path, monk
     assert [path.name for path in files if str(tmp_path) in path.read_text()] == []
     (entry,), family = read_lookup(result.lookup).entries, read_kernel(space)
     config = family.complete(entry.choices[-1].config)
-    assert (config["table"], family.illegal(config)) == (f'"{tmp_path}/t.bin"', None)
+    assert (config["table"], family.value_refusal(config)) == (f'"{tmp_path}/t.bin"', None)

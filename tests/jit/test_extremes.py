@@ -9,7 +9,7 @@ import pytest
 from tests import devices
 from tests.emulator.emulator import Emulator
 from tuner.backends import open_backend
-from tuner.core.problem import Variant
+from tuner.core.problem import Problem, Variant
 from tuner.families import built_in
 from tuner.families.user import read_kernel
 from tuner.jit.build import build
@@ -56,5 +56,5 @@ def test_a_user_s_kernel_may_multiply_padding_by_zero():
     config = family.complete({"skip_hidden": False})
     binary = build(family.source(variant, config, backend.device))
     kernel = Kernel(backend, family, variant, config, binary)
-    assert check_fully(kernel).fault is None
+    assert check_fully(kernel, Problem(1, 1, 8, 32, dtype="fp32", mask="bool")).fault is None
     assert check(kernel, awkward_cases(variant, backend.torch_device)).fault.startswith(SHORT_CACHE)

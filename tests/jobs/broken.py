@@ -45,7 +45,7 @@ class Broken(Family):
     def refusal(self, problem, device):
         return None
 
-    def misfit(self, variant, config, device):
+    def config_refusal(self, variant, config, device):
         return None
 
     def plan(self, problem, variant, config, device):

@@ -13,6 +13,7 @@ from tests.jobs.lookups import CHESS, HOSTILE, choice, entry, tune, tune_json, w
 from tuner.backends import open_backend
 from tuner.core.device import Device
 from tuner.families import NAMES, built_in
+from tuner.families.family import Refusal
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, Tiers
 
@@ -50,8 +51,9 @@ def python_choice(tiers, problem, own):
         for found in filter(None, (match.entry, match.entry.own)):
             config = found.config
             if found.kernel in NAMES:
-                config = (family := built_in(found.kernel)).complete(config)
-                if family.objection(match.entry.problem, problem.variant(), config, device):
+                family = built_in(found.kernel)
+                config = family.resolve(config, match.entry.problem, device, problem.variant())
+                if isinstance(config, Refusal):
                     continue
             if not (own and found.kernel == "torch"):
                 words = [

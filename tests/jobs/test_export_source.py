@@ -61,7 +61,7 @@ def random_entries(device):
         config = random_config(chooser, family, problem.variant(), device)
         for name, parameter in family.parameters.items():  # the space may list only some values
             other = Config(config, **{name: chooser.choice(parameter.legal)})
-            config = config if family.misfit(problem.variant(), other, device) else other
+            config = config if family.config_refusal(problem.variant(), other, device) else other
         yield entry(problem, family.name, config=config)
 
 

@@ -139,7 +139,7 @@ def test_a_broken_kernel_never_serves(results, tmp_path, monkeypatch, body, why)
 
     class Broken(Family):
         name, path, parameters = "broken", tmp_path / "broken.cpp", sound.parameters
-        refusal, misfit, plan = sound.refusal, sound.misfit, sound.plan
+        _refusal, config_refusal, plan = sound.refusal, sound.config_refusal, sound.plan
 
     Broken.path.write_text(f'extern "C" void attention_cpu(const void*, int) {body}')
     families = {"broken": Broken(), "cpu": sound}

@@ -3,7 +3,7 @@
 import math
 
 from tuner.core.device import Device
-from tuner.core.problem import DTYPE_BYTES, Problem
+from tuner.core.problem import Problem
 
 
 def visible_pairs(problem: Problem) -> int:
@@ -59,7 +59,7 @@ def expected_us(problem: Problem, flops_per_second: float, bytes_per_second: flo
 
 def _row_bytes(problem: Problem, keys: int) -> int:
     rows = problem.batch * (problem.heads * problem.q_len + problem.kv_heads * keys)
-    return rows * (problem.head_dim + problem.v_head_dim) * DTYPE_BYTES[problem.dtype]
+    return rows * (problem.head_dim + problem.v_head_dim) * problem.element.bytes
 
 
 def _mask_bytes(problem: Problem) -> int:

@@ -86,13 +86,13 @@ class Expression:
         except (RecursionError, MemoryError):  # the parser's two ways to say that it is too deep
             raise limits.EXPRESSION_DEPTH.error(quoted(text)) from None
         nodes = list(self._nodes())
-        self.constants = tuple(node.value for node in nodes if isinstance(node, ast.Constant))
+        constants = tuple(node.value for node in nodes if isinstance(node, ast.Constant))
         if not (
             all(isinstance(node, _NODES) for node in nodes)
-            and all(isinstance(value, _CONSTANTS) for value in self.constants)
+            and all(isinstance(value, _CONSTANTS) for value in constants)
         ):
             raise UsageError(f"{quoted(text)} may hold only arithmetic and comparisons")
-        if any(isinstance(value, int) and value >= _TOO_LARGE for value in self.constants):
+        if any(isinstance(value, int) and value >= _TOO_LARGE for value in constants):
             raise limits.RESULT_DIGITS.error(f"a number in {quoted(text)}")
         self.terms = sum(isinstance(node, ast.expr) for node in nodes)
         self.names = tuple(sorted({node.id for node in nodes if isinstance(node, ast.Name)}))

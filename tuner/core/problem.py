@@ -3,19 +3,32 @@
 import math
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
+from tuner.core.dtypes import BOOL, DTYPES, FP32, DType
 from tuner.core.errors import UsageError, unknown
 
-DTYPE_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
 CHOICES = {
-    "dtype": tuple(DTYPE_BYTES),
+    "dtype": tuple(DTYPES),
     "align": ("top_left", "bottom_right"),
     "mask": ("none", "bias", "bool"),
     "layout": ("blhd", "bhld"),
 }
 SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len")
+HEAD_DIMS = ("head_dim", "v_head_dim")
 MAX_SIZE = 2**30  # kernels add two lengths in 32 bits
+
+# What release 0.1 knew. Its files, users' templates and exported C++ know no more, so these two
+# never grow.
+RELEASED_FIELDS = (
+    *("batch", "heads", "q_len", "head_dim", "kv_heads", "kv_len", "v_head_dim", "dtype", "causal"),
+    *("align", "mask", "mask_shape", "window_left", "window_right", "softcap", "layout"),
+)
+RELEASED_FEATURES = frozenset(
+    {"dtype=fp16", "dtype=bf16", "dtype=fp32", "mask=bias", "mask=bool", "mask_shape", "softcap"}
+    | {"causal", "window_left", "window_right", "align=bottom_right", "layout=bhld"}
+)
+
 _SAME: Any = None  # a default that follows another field
 
 
@@ -30,17 +43,42 @@ class Variant:
     softcap: bool
 
     @property
+    def element(self) -> DType:
+        return DTYPES[self.dtype]
+
+    @property
+    def mask_element(self) -> DType | None:
+        return {"none": None, "bias": self.element, "bias_fp32": FP32, "bool": BOOL}[self.mask]
+
+    @property
     def element_bytes(self) -> int:
-        return DTYPE_BYTES[self.dtype]
+        return self.element.bytes
 
     @property
     def mask_bytes(self) -> int:
-        return {"none": 0, "bias": self.element_bytes, "bias_fp32": 4, "bool": 1}[self.mask]
+        return self.mask_element.bytes if self.mask_element else 0
+
+    @property
+    def macros(self) -> dict[str, str | int]:
+        """What a template sees of it; kernels/common/args.h has the named values."""
+        return {
+            "DTYPE": f"DTYPE_{self.dtype.upper()}",
+            "MASK": f"MASK_{self.mask.upper()}",
+            "HEAD_DIM": self.head_dim,
+            "V_HEAD_DIM": self.v_head_dim,
+            "SOFTCAP": self.softcap,
+        }
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One shape of attention call. Equal problems share a lookup entry."""
+    """One shape of attention call. Equal problems share a lookup entry.
+
+    A new field needs a default that means "as before". With any other value it is one of the
+    problem's `features`, which every family, baseline and older entry refuses until it lists it.
+    """
+
+    operation: ClassVar[str] = "forward"  # a name in `tuner.operations`
 
     batch: int
     heads: int
@@ -72,7 +110,7 @@ class Problem:
             settle(self, "mask_shape", "bhqk")
 
     def _validate(self) -> None:
-        for name in (*SIZES, "head_dim", "v_head_dim"):
+        for name in (*SIZES, *HEAD_DIMS):
             if not 1 <= (size := getattr(self, name)) <= MAX_SIZE:
                 raise UsageError(f"{name} must be from 1 to {MAX_SIZE}, not {size}")
         if self.heads % self.kv_heads:
@@ -90,6 +128,19 @@ class Problem:
                 raise UsageError(f"{name} {reach} is negative; leave it out for no bound")
         if self.softcap is not None and not 0 < self.softcap < math.inf:
             raise UsageError(f"softcap must be above 0, not {self.softcap}; leave it out for none")
+
+    @property
+    def element(self) -> DType:
+        return DTYPES[self.dtype]
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a kernel must know of to serve it, such as "causal" and "mask=bias"."""
+        return frozenset(
+            f"{name}={value}" if name in CHOICES else name
+            for name, value in self.stated().items()
+            if name not in SIZES and name not in HEAD_DIMS
+        )
 
     @property
     def banded(self) -> bool:
@@ -110,7 +161,7 @@ class Problem:
         return tuple(1 if dim == "1" else n for dim, n in zip(self.mask_shape, full, strict=True))
 
     def variant(self, fp32_bias: bool = False) -> Variant:
-        wider = fp32_bias and self.mask == "bias" and self.dtype != "fp32"
+        wider = fp32_bias and self.mask == "bias" and self.element is not FP32
         return Variant(
             self.dtype,
             round_up(self.head_dim, 8),
@@ -121,10 +172,9 @@ class Problem:
 
     def stated(self) -> dict[str, Any]:
         """The dtype and every field that is not at its default."""
-        defaults = {f.name: f.default for f in fields(self) if f.name != "dtype"}
-        defaults |= {name: getattr(self, leader) for name, leader in _FOLLOWS.items()}
-        values = {f.name: getattr(self, f.name) for f in fields(self)}  # vars() has a file's order
-        return {name: value for name, value in values.items() if value != defaults.get(name)}
+        followed = {name: getattr(self, leader) for name, leader in _FOLLOWS.items()}
+        defaults = {f.name: f.default for f in fields(self)} | followed | {"dtype": None}
+        return {n: value for n, usual in defaults.items() if (value := getattr(self, n)) != usual}
 
     def as_shape(self) -> str:
         """The text that `--shape` takes."""
@@ -148,6 +198,7 @@ class Problem:
             words.append(self.mask + ("" if self.mask_shape == "bhqk" else f":{self.mask_shape}"))
         if self.softcap is not None:
             words.append(f"softcap{self.softcap:g}")
+        words += [f"{n}={v}".lower() for n, v in self.stated().items() if n not in RELEASED_FIELDS]
         return " ".join(words)
 
 

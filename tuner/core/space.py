@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from tuner.core.config import Config, Value
 from tuner.core.device import Device
 from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.expression import REMEMBERED, Expression
-from tuner.core.problem import Problem
+from tuner.core.problem import RELEASED_FIELDS, Problem
 from tuner.core.text import printable, read_text
 from tuner.core.toml import parse_toml
 
 _DEVICE_FACTS = ("vendor", "arch", "matrix_units", "multiprocessors", "shared_bytes", "warp_size")
 FACT_NAMES = (*(field.name for field in fields(Problem)), *_DEVICE_FACTS)
+# A parameter may share its name with a later field of `Problem`, and then hides that fact.
+_RESERVED_NAMES = (*RELEASED_FIELDS, *_DEVICE_FACTS)
 _TARGETS = ("kernel", "command")
 _REMEMBERED_IN_ALL = 2**17  # results, shared among the constraints
 _NO_MORE: Any = object()
@@ -26,7 +28,7 @@ _NO_MORE: Any = object()
 
 def facts(problem: Problem, device: Device) -> dict[str, Any]:
     """What a kernel space's expressions may name beside its parameters."""
-    return asdict(problem) | {name: getattr(device, name) for name in _DEVICE_FACTS}
+    return vars(problem) | {name: getattr(device, name) for name in _DEVICE_FACTS}
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,12 @@ class Space:
     starts: tuple[Start, ...]
     targets: Mapping[str, Mapping[str, Any]]  # the [kernel] or [command] table, as written
 
-    def configs(self, known: Mapping[str, Any], most_steps: float = math.inf) -> Iterator[Config]:
-        """Every combination that meets the constraints, given the `known` facts.
-
-        It ends early once the constraints that it has tested have `most_steps` terms in all.
-        """
+    def configs(self, known: Mapping[str, Any]) -> Iterator[Config]:
+        """Every combination that meets the constraints, given the `known` facts."""
         names, lists, due = list(self.parameters), list(self.parameters.values()), self._due()
-        terms = [sum(rule.terms for rule in rules) for rules in due]
         scope = dict(known)
         untried: list[Iterator[Value]] = []  # the other values of each parameter that has one
-        while (most_steps := most_steps - terms[len(untried)]) >= 0:
+        while True:
             if all(rule(scope) for rule in due[len(untried)]):
                 if len(untried) == len(names):
                     yield Config({name: scope[name] for name in names})
@@ -119,8 +117,8 @@ def parse_space(text: str, path: Path) -> Space:
             if key not in (keys := ("constraints", "parameters", "start", *_TARGETS)):
                 raise unknown("key", key, keys)
         targets = {name: _table(table[name], name) for name in _TARGETS if name in table}
-        fact_names = () if "command" in targets else FACT_NAMES
-        parameters = _parameters(_table(table.get("parameters", {}), "parameters"), fact_names)
+        fact_names, reserved = ((), ()) if "command" in targets else (FACT_NAMES, _RESERVED_NAMES)
+        parameters = _parameters(_table(table.get("parameters", {}), "parameters"), reserved)
         constraints = table.get("constraints", [])
         if not isinstance(constraints, list) or not all(isinstance(c, str) for c in constraints):
             raise UsageError("constraints must be a list of expressions in quotes")

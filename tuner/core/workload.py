@@ -7,31 +7,19 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from tuner.core import limits, table
+from tuner.core.dtypes import DTYPES
 from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.paths import shipped
-from tuner.core.problem import CHOICES, Problem
+from tuner.core.problem import Problem
 from tuner.core.text import expanded, printable, read_text
 
 BUILT_IN = ("default", "lc0", "llm", "encoder", "fp32", "benchmark")
 REQUIRED = ("batch", "heads", "q_len", "head_dim")
 COLUMNS = (*(field.name for field in fields(Problem)), "weight", "group")
-
-_OPTIONAL_BOUNDS = ("window_left", "window_right", "softcap")
-_TRUTH = {
-    **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai", "verdadero"), True),
-    **dict.fromkeys(("false", "no", "n", "f", "0", "0.0", "falsch", "faux", "falso"), False),
-}
-_SYNONYMS = {
-    "dtype": {
-        **dict.fromkeys(("float16", "half", "f16"), "fp16"),
-        **dict.fromkeys(("bfloat16",), "bf16"),
-        **dict.fromkeys(("float32", "float", "single", "f32"), "fp32"),
-    },
-    "mask": {"boolean": "bool"},
-}
 
 
 @dataclass(frozen=True)
@@ -39,6 +27,23 @@ class Row:
     problem: Problem
     weight: float = 1.0  # how often the problem is called, relative to the other rows
     group: str = ""
+
+
+# What each column may hold, such as {int, NoneType}. A new field of `Problem` is read by its type.
+_TYPES = {
+    field.name: set(get_args(field.type) or [field.type])
+    for field in (*fields(Problem), *fields(Row))
+}
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0", "0.0", "falsch", "faux", "falso"), False),
+}
+_SYNONYMS = {
+    "dtype": {
+        word: name for name, dtype in DTYPES.items() for word in (dtype.torch_name, *dtype.synonyms)
+    },
+    "mask": {"boolean": "bool"},
+}
 
 
 def read_workload(name_or_path: str | Path, on_cpu: bool = False) -> list[Row]:
@@ -81,7 +86,7 @@ def workload_text(rows: Iterable[Row]) -> str:
     writer.writeheader()
     for row in rows:
         spelled = {
-            "causal": str(row.problem.causal).lower(),
+            **{n: str(v).lower() for n, v in vars(row.problem).items() if isinstance(v, bool)},
             "weight": str(row.weight).removesuffix(".0"),
             "group": table.inert(row.group),
         }
@@ -150,19 +155,19 @@ def _value(name: str, text: str, separator: str) -> Any:
     word = table.keyword(text)
     if name == "group":
         return table.restored(text)
-    if name in (*CHOICES, "mask_shape"):
+    if str in (types := _TYPES[name]):
         word = word.removeprefix("torch.")
         return _SYNONYMS.get(name, {}).get(word, word)
-    if name == "causal":
+    if bool in types:
         if text.lower() not in _TRUTH:
             raise ValueError("must be true or false")
         return _TRUTH[text.lower()]
-    if name in _OPTIONAL_BOUNDS and word in ("none", "null"):
+    if NoneType in types and word in ("none", "null"):
         return None
     value = table.number(text, separator)
     if abs(value) > limits.CELL_NUMBER:
         raise ValueError(f"is over the limit of {limits.CELL_NUMBER:g}")
-    if name in ("weight", "softcap"):
+    if float in types:
         return value
     if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         raise ValueError("is ambiguous: '.' may mark thousands or decimals")

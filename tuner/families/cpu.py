@@ -27,10 +27,10 @@ class Cpu(Family):
     path = shipped("kernels") / "cpu" / "attention.cpp"
     parameters = _PARAMETERS
 
-    def refusal(self, problem: Problem, device: Device) -> str | None:
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
         return oversized_head(problem) if device.vendor == "cpu" else "it runs only on a CPU"
 
-    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         if config["dot_bf16"] and (variant.dtype, device.arch) != ("bf16", "avx512_bf16"):
             return "dot_bf16 needs bf16 inputs and a CPU with AVX512-BF16"
         # The sums, the vectors of rows that they share, and one broadcast value.

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import final
 
 from tuner.backends.compiler import Source, source_hash
 from tuner.backends.plan import Plan
 from tuner.core.config import Config, Value
 from tuner.core.device import Device
 from tuner.core.paths import shipped
-from tuner.core.problem import Problem, Variant
+from tuner.core.problem import RELEASED_FEATURES, Problem, Variant
 from tuner.core.space import Space, facts, read_space
 
 
@@ -27,27 +28,47 @@ class Parameter:
         )
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why a stored config cannot serve a problem."""
+
+    reason: str
+    of_problem: bool  # False: the config is at fault, and serves no problem of this variant
+
+    def __str__(self) -> str:
+        return self.reason
+
+
 class Family(ABC):
-    """A kernel template. A config that fits a variant is right at every size that it serves."""
+    """A kernel template. Each method named `refusal` says why it cannot serve, or returns None."""
 
     name: str
     path: Path  # the file to compile
     parameters: Mapping[str, Parameter]
+    features: frozenset[str] = RELEASED_FEATURES  # a problem with any other is refused
 
-    @abstractmethod
+    @final
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        """Why no config serves this problem on this device, or None."""
+        """Why no config serves this problem on this device."""
+        foreign = ", ".join(sorted(problem.features - self.features))
+        if reason := self._refusal(problem, device):
+            return reason
+        return f"it does not serve {foreign}" if foreign else None
 
     @abstractmethod
-    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
-        """Why this config, whose values are legal, cannot be built or launched, or None."""
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
+        """Its reasons other than the features, such as the device or a head that is too wide."""
+
+    @abstractmethod
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
+        """Why this config, whose values are legal, cannot be built or launched at any size."""
+
+    def size_refusal(self, problem: Problem, config: Config, device: Device) -> str | None:
+        """Why this config does not serve these sizes. A built-in config serves every size."""
+        return None
 
     @abstractmethod
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan: ...
-
-    def declines(self, problem: Problem, config: Config, device: Device) -> str | None:
-        """Why a config that fits does not serve these sizes. Only users' kernels ever decline."""
-        return None
 
     def suits(self, problem: Problem) -> bool:
         """False where it is a poor guess, so that another family's default is tried first."""
@@ -67,16 +88,10 @@ class Family(ABC):
 
     def source(self, variant: Variant, config: Config, device: Device) -> Source:
         """The template with its macros: the variant's, and each parameter's name in capitals."""
-        if reason := self.illegal(config):
+        if reason := self.value_refusal(config):
             raise ValueError(reason)  # lookup files come from strangers
-        defines = {
-            "DTYPE": f"DTYPE_{variant.dtype.upper()}",
-            "MASK": f"MASK_{variant.mask.upper()}",
-            "HEAD_DIM": variant.head_dim,
-            "V_HEAD_DIM": variant.v_head_dim,
-            "SOFTCAP": variant.softcap,
-        }
-        defines |= {name.upper(): config[name] for name, p in self.parameters.items() if p.compiled}
+        compiled = {name.upper(): config[name] for name, p in self.parameters.items() if p.compiled}
+        defines = variant.macros | compiled
         texts = {n: str(int(v) if isinstance(v, bool) else v) for n, v in defines.items()}
         return Source(self.path, tuple(texts.items()), device.vendor, self.target(device))
 
@@ -84,8 +99,8 @@ class Family(ABC):
         """The values, with the default of each parameter that they lack."""
         return Config({name: p.default for name, p in self.parameters.items()} | dict(values))
 
-    def illegal(self, config: Config) -> str | None:
-        """Why a config from a file may not reach a compiler, or None."""
+    def value_refusal(self, config: Config) -> str | None:
+        """Why a config from a file may not reach a compiler."""
         for name, value in config.items():
             if name not in self.parameters:
                 return f"{self.name} has no parameter {name!r}"
@@ -93,21 +108,22 @@ class Family(ABC):
                 return f"{name}={value!r} is not a legal value for {self.name}"
         return None
 
-    def objection(
-        self, problem: Problem, variant: Variant, config: Config, device: Device
-    ) -> str | None:
-        """Why a complete config from anywhere cannot serve this problem here, or None."""
-        return (
-            self.refusal(problem, device)
-            or self.illegal(config)
-            or self.misfit(variant, config, device)
-            or self.declines(problem, config, device)
-        )
+    def resolve(
+        self, values: Config, problem: Problem, device: Device, variant: Variant | None = None
+    ) -> Config | Refusal:
+        """Values from a file as a complete config that serves this problem here, or why not."""
+        if reason := self.refusal(problem, device):
+            return Refusal(reason, of_problem=True)
+        # 64.0 equals 64 and true equals 1, but only one of each pair is legal.
+        config = _resolved(self, values, repr(values), variant or problem.variant(), device)
+        if isinstance(config, Config) and (reason := self.size_refusal(problem, config, device)):
+            return Refusal(reason, of_problem=True)
+        return config
 
     def configs(self, problem: Problem, variant: Variant, device: Device) -> Iterator[Config]:
         """Every config of the space that fits."""
         for values in self.space.configs(facts(problem, device)):
-            if not self.misfit(variant, config := self.complete(values), device):
+            if not self.config_refusal(variant, config := self.complete(values), device):
                 yield config
 
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
@@ -117,7 +133,9 @@ class Family(ABC):
         """
         listed = self.space.starting_points(facts(problem, device))
         points = [self.complete(values) for values in listed or [Config()]]
-        if fitting := [point for point in points if not self.misfit(variant, point, device)]:
+        if fitting := [
+            point for point in points if not self.config_refusal(variant, point, device)
+        ]:
             return list(dict.fromkeys(fitting))
 
         def steps_away(config: Config) -> int:
@@ -127,6 +145,15 @@ class Family(ABC):
             )
 
         return sorted(self.configs(problem, variant, device), key=steps_away)[:1]
+
+
+@functools.lru_cache(maxsize=4096)  # the runtime asks again at each new length
+def _resolved(
+    family: Family, values: Config, _spelling: str, variant: Variant, device: Device
+) -> Config | Refusal:
+    config = family.complete(values)
+    reason = family.value_refusal(config) or family.config_refusal(variant, config, device)
+    return Refusal(reason, of_problem=False) if reason else config
 
 
 def likeliest_first(families: Iterable[Family], problem: Problem) -> list[Family]:

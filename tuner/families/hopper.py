@@ -4,7 +4,7 @@ from tuner.backends.plan import Launch, Plan, TensorMap
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.paths import shipped
-from tuner.core.problem import Problem, Variant, ceil_div, round_up
+from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, ceil_div, round_up
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import oversized_head, too_much_shared
 
@@ -18,6 +18,7 @@ _WORKING_REGISTERS = 28  # beside the matrices; with fewer the assembler seriali
 class Hopper(Family):
     name = "hopper"
     path = shipped("kernels") / "hopper" / "attention.cu"
+    features = RELEASED_FEATURES - {"dtype=fp32"}
     parameters = {  # noqa: RUF012
         "nthreads": Parameter((256, 384, 512, 640), 384),
         "occupancy": Parameter((1, 2), 1),
@@ -35,18 +36,16 @@ class Hopper(Family):
     def target(self, device: Device) -> str:
         return "sm_90a"
 
-    def refusal(self, problem: Problem, device: Device) -> str | None:
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
         if device.matrix_units != "wgmma":
             return "hopper needs an sm_90 GPU"
-        if problem.dtype == "fp32":
-            return "hopper serves fp16 and bf16"
         return oversized_head(problem)
 
     def suits(self, problem: Problem) -> bool:
         # Up to one tile of rows leaves nothing to pipeline, and mma can split the keys.
         return problem.q_len > 64
 
-    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         resident = device.multiprocessor_shared_bytes // config["occupancy"] - _RESERVED_BYTES
         available = min(device.shared_bytes, resident)
         if reason := too_much_shared(_shared_bytes(variant, config), available):

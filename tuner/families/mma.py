@@ -36,20 +36,20 @@ class Mma(Family):
         "prefetch_percent": Parameter(range(101), 50, compiled=False),
     }
 
-    def refusal(self, problem: Problem, device: Device) -> str | None:
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
         if device.matrix_units == "none":
             return f"{device.name} has no matrix units that mma can use"
         if problem.dtype == "bf16" and device.sm == 75:
             return f"the matrix units of {device.name} have no bf16"
-        if problem.dtype == "fp32" and device.vendor == "amd":
+        if problem.element.is_wide and device.vendor == "amd":
             return "fp32 from split products is only for NVIDIA's matrix units"
         return too_many_rows(problem) or oversized_head(problem)
 
-    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         shape, blocks = Shape(variant, config, device), config["occupancy"]
         if reason := shape.indivisible():
             return reason
-        if config["block_heads"] > 1 and variant.dtype == "fp32":
+        if config["block_heads"] > 1 and variant.element.is_wide:
             return "heads in one block would share a scale, which costs fp32 its accuracy"
         if reason := too_much_shared(shape.shared_bytes(), device.shared_bytes):
             return reason

@@ -32,12 +32,12 @@ class Simt(Family):
         "split_fill": Parameter(range(17), 2, compiled=False),
     }
 
-    def refusal(self, problem: Problem, device: Device) -> str | None:
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
         if device.vendor == "cpu":
             return "simt runs on GPUs"
         return too_many_rows(problem) or oversized_head(problem)
 
-    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         shape = _Shape(variant, config)
         if shape.rows < 1 or config["tiles"] < 2 * config["row_lanes"]:
             return "the tile is too small to give each thread a row and two columns"

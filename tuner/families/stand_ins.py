@@ -1,88 +1,62 @@
-"""Problems like an awkward one that meet a user's rules, for a kernel that refuses the original."""
+"""A problem like an awkward one, for a user's kernel that refuses the original."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from tuner.core.config import Config
 from tuner.core.errors import UsageError
-from tuner.core.expression import Expression
-from tuner.core.problem import CHOICES, MAX_SIZE, SIZES, Problem, round_up
-from tuner.core.space import Space
+from tuner.core.problem import HEAD_DIMS, SIZES, Problem, round_up
 
-_MOST_SCORES = 2**27
-_MOST_TRIES = 20_000
-_MOST_STEPS = 10_000_000  # rules that name many sizes and numbers may reject billions of tries
-_TILES = (8, 64, 128, 256)
-_OPTIONS = {
-    "causal": (False, True),
-    "align": CHOICES["align"],
-    "mask_shape": ("bhqk", "b11k", "1hqk", "11qk", "b1qk"),
-    "window_left": (None, 70, 0),
-    "window_right": (None, 9, 0),
-}
+_MOST_SCORES = 2**27  # of a problem that is still quick to check
+_TILES = (1, 8, 16, 32, 48, 64, 96, 128, 192, *(2**n for n in range(8, 18)))
+
+_Changes = dict[str, Any]
 
 
-def stand_ins(
-    problem: Problem, rules: Sequence[Expression], known: Mapping[str, Any]
-) -> Iterator[Problem]:
-    """Small problems of the same variant, those with the fewest changes first."""
-    values = {field.name: _values(problem, field.name, rules, known) for field in fields(Problem)}
-    values = {name: listed for name, listed in values.items() if len(listed) > 1}
-    lenient = tuple(_Lenient(rule.text, rule.names) for rule in rules)
-    space = Space(Path(), "", values, lenient, (), {})
-    found = itertools.islice(space.configs(known, _MOST_STEPS), _MOST_TRIES)
-    places = {name: {value: at for at, value in enumerate(values[name])} for name in values}
+def stand_in(
+    awkward: Problem, served: Problem, is_served: Callable[[Problem], bool]
+) -> Problem | None:
+    """Starts from a problem that is `served`, and moves towards the awkward one while it stays so.
 
-    def distance(changes: Config) -> tuple[int, int]:
-        steps = [places[name][value] for name, value in changes.items()]
-        return sum(map(bool, steps)), sum(steps)
+    Returns None if what it reaches is too large to check.
+    """
+    if is_served(awkward):
+        return awkward
+    reached: _Changes = {name: getattr(awkward, name) for name in HEAD_DIMS}
 
-    for changes in sorted(found, key=distance):
+    def allows(changes: _Changes) -> bool:
         with contextlib.suppress(UsageError):  # such as kv_heads that does not divide heads
-            other = replace(problem, **changes)
-            if other.batch * other.heads * other.q_len * other.kv_len <= _MOST_SCORES:
-                yield other
+            return is_served(replace(served, **reached | changes))
+        return False
+
+    for _ in range(2):  # one rule may tie several fields, so a later move can allow an earlier one
+        for alternatives in _moves(awkward, served):
+            reached.update(next((changes for changes in alternatives if allows(changes)), {}))
+    found = replace(served, **reached)
+    is_small = found.batch * found.heads * found.q_len * found.kv_len <= _MOST_SCORES
+    return found if is_small and is_served(found) else None
 
 
-class _Lenient(Expression):
-    def __call__(self, values: Mapping[str, Any]) -> Any:
-        try:
-            return super().__call__(values)
-        except UsageError:  # such as a window of None in a comparison
-            return False
+def _moves(awkward: Problem, served: Problem) -> Iterator[list[_Changes]]:
+    """For each field, or pair of fields that go together, the values to try, the best first."""
+    q_lens = [*_rounded_up(awkward.q_len), served.q_len, 1]
+    kv_lens = [*_rounded_up(awkward.kv_len), served.kv_len]
+    lengths = [*itertools.product(q_lens, kv_lens), *zip(kv_lens, kv_lens, strict=True)]
+    # Above all it keeps its several blocks of keys, in which most faults show.
+    lengths.sort(key=lambda pair: (pair[0] < awkward.q_len, pair[1] < awkward.kv_len, sum(pair)))
+    yield [{"q_len": q_len, "kv_len": kv_len} for q_len, kv_len in lengths]
+
+    groups = (awkward.heads // awkward.kv_heads, served.heads // served.kv_heads, 1)
+    counts = itertools.product(groups, (awkward.kv_heads, 8, 1))
+    yield [{"heads": group * kv_heads, "kv_heads": kv_heads} for group, kv_heads in counts]
+    yield [{"batch": batch} for batch in (*_rounded_up(awkward.batch)[:2], 2, 1)]
+    yield [{"causal": awkward.causal, "align": awkward.align}]
+    for name, value in vars(awkward).items():
+        if name not in SIZES:
+            yield [{name: value}]
 
 
-def _values(
-    problem: Problem, name: str, rules: Sequence[Expression], known: Mapping[str, Any]
-) -> tuple[Any, ...]:
-    """A field's own value, and then others that the rules about it may want."""
-    own, about = getattr(problem, name), [rule for rule in rules if name in rule.names]
-    marks = [number for rule in about for number in _numbers(rule, known) if number > 0]
-    whole = [int(number) for number in marks if number >= 1]
-    others: list[Any] = []
-    if name in SIZES and about:
-        # Rounded up, it keeps its several tiles; moved past a bound, it keeps its ragged end.
-        others = [*(round_up(own, n) for n in whole), *(own + n for n in whole)]
-        others += [*whole, *(max(n - 1, 1) for n in whole)]
-        partners = ("q_len", "kv_len") if name.endswith("_len") else ("heads", "kv_heads")
-        others += [getattr(problem, partner) for partner in partners]
-        others += [round_up(size, n) for size in others[-2:] for n in (*whole, *_TILES)] + [1]
-    elif name == "kv_heads":
-        others = [1]  # divides whatever heads becomes
-    elif name == "heads" and any("kv_heads" in rule.names for rule in rules):
-        others = [n for rule in rules if "kv_heads" in rule.names for n in _numbers(rule, known)]
-        others = [n for n in others if type(n) is int]
-    elif name == "softcap" and own:
-        others = marks
-    elif name in _OPTIONS and about:
-        others = [*_OPTIONS[name], *(whole if name.startswith("window") else ())]
-    return tuple(dict.fromkeys([own, *others]))
-
-
-def _numbers(rule: Expression, known: Mapping[str, Any]) -> list[float]:
-    values: list[Any] = [*rule.constants, *(known[n] for n in rule.names if n not in SIZES)]
-    return [value for value in values if type(value) in (int, float) and value <= MAX_SIZE]
+def _rounded_up(size: int) -> list[int]:
+    return sorted({round_up(size, tile) for tile in _TILES})

@@ -23,7 +23,6 @@ from tuner.core.text import printable
 from tuner.families import NAMES
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import too_much_shared
-from tuner.families.stand_ins import stand_ins
 
 _REQUIRED = {"source": '"attention.cu"', "entry": '"attention"'}
 _LAUNCH_KEYS = ("grid", "block", "shared_bytes", "threads", "workspace_bytes")
@@ -71,7 +70,7 @@ class UserKernel(Family):
         """A file has a private path only under its alias."""
         return super().complete(self._aliases.restored(values))
 
-    def refusal(self, problem: Problem, device: Device) -> str | None:
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
         if self._on_gpu == (device.vendor == "cpu"):
             return f"it runs only on a {'GPU' if self._on_gpu else 'CPU'}"
         known = _facts(problem, device)
@@ -81,10 +80,10 @@ class UserKernel(Family):
         except UsageError as error:
             return str(error)
 
-    def misfit(self, variant: Variant, config: Config, device: Device) -> str | None:
-        return None  # any expression may name a size, so `declines` judges them all
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
+        return None  # any expression may name a size, so `size_refusal` judges them all
 
-    def declines(self, problem: Problem, config: Config, device: Device) -> str | None:
+    def size_refusal(self, problem: Problem, config: Config, device: Device) -> str | None:
         known = _facts(problem, device) | dict(config)
         try:
             if rule := next((rule for rule in self.space.constraints if not rule(known)), None):
@@ -111,16 +110,7 @@ class UserKernel(Family):
         points = filter(None, map(first, self.space.starting_points(_facts(problem, device))))
         return list(dict.fromkeys(points)) or list(filter(None, [first(Config())]))
 
-    def stand_in(self, problem: Problem, config: Config, device: Device) -> Problem | None:
-        def is_served(other: Problem) -> bool:
-            return not (self.refusal(other, device) or self.declines(other, config, device))
-
-        if is_served(problem):
-            return problem
-        rules, known = (*self._serves, *self.space.constraints), _facts(problem, device)
-        return next(filter(is_served, stand_ins(problem, rules, known | dict(config))), None)
-
-    def obstacle(self, problem: Problem, device: Device) -> str | None:
+    def space_refusal(self, problem: Problem, device: Device) -> str | None:
         """Why no config can be tried on this problem. Raises UsageError for a bad expression."""
         if refusal := self.refusal(problem, device):
             return refusal
@@ -132,7 +122,7 @@ class UserKernel(Family):
             if reason := contradiction(self.space, known):
                 return reason
         config = next(self.space.configs(known))
-        return f"no config fits; with {config}, {self.declines(problem, config, device)}"
+        return f"no config fits; with {config}, {self.size_refusal(problem, config, device)}"
 
     def _fitting(self, space: Space, problem: Problem, device: Device) -> Iterator[Config]:
         known = _facts(problem, device)

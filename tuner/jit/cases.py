@@ -13,7 +13,6 @@ from tuner.core.problem import Problem, Variant
 from tuner.core.reference import Reference, reference
 from tuner.jit.extremes import with_huge_scores, with_nan_in_padding
 
-FP32_LIMIT = 3e-6  # on unit-normal inputs, however much the error rule would allow
 _PEAK = 4.0  # unit-normal scores give a softmax so flat that a skipped block hides in it
 
 
@@ -34,8 +33,8 @@ class Case:
         self.reference = answer or reference(inputs)
         self.tolerance = self.reference.tolerance
         # The limit is no evidence against a kernel where plain fp32 itself comes near it.
-        if unit_normal and inputs.problem.dtype == "fp32":
-            self.tolerance = min(self.tolerance, max(FP32_LIMIT, 2 * self.reference.plain_error))
+        if unit_normal and (limit := inputs.problem.element.unit_normal_limit):
+            self.tolerance = min(self.tolerance, max(limit, 2 * self.reference.plain_error))
         memories = [_memory(tensor) for tensor in inputs.tensors if tensor is not None]
         self._copies: list[tuple[Tensor, Tensor]] = (
             twin._copies if twin else [(memory, memory.clone()) for memory in memories]

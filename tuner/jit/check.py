@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tuner.core.config import Config
+from tuner.core.problem import Problem
+from tuner.families.stand_ins import stand_in
 from tuner.families.user import UserKernel
 from tuner.jit.cases import Case, awkward_cases, awkward_problems
 from tuner.jit.kernel import Kernel, conform
@@ -50,20 +53,26 @@ def check(kernel: Kernel, cases: Iterable[Case]) -> Verdict:
     return verdict or Verdict("it serves too few small problems to be checked", math.inf, 0, 0)
 
 
-def awkward_cases_for(kernel: Kernel) -> tuple[Case, ...]:
-    """A user's kernel that refuses one gets a similar one. Empty if that leaves too few."""
+def awkward_cases_for(kernel: Kernel, served: Problem) -> tuple[Case, ...]:
+    """A user's kernel that refuses one gets a stand-in for it. Empty if that leaves too few.
+
+    `served` is any problem that the kernel serves.
+    """
     family, variant, backend = kernel.family, kernel.variant, kernel.backend
     if not isinstance(family, UserKernel):
         return awkward_cases(variant, backend.torch_device)
-    problems = awkward_problems(variant)
-    served = tuple(family.stand_in(p, kernel.config, backend.device) for p in problems)
-    is_enough = len(served) - served.count(None) >= _FEWEST_AWKWARD
-    return awkward_cases(variant, backend.torch_device, served) if is_enough else ()
+
+    def is_served(problem: Problem) -> bool:
+        return isinstance(family.resolve(kernel.config, problem, backend.device), Config)
+
+    found = tuple(stand_in(awkward, served, is_served) for awkward in awkward_problems(variant))
+    is_enough = len(found) - found.count(None) >= _FEWEST_AWKWARD
+    return awkward_cases(variant, backend.torch_device, found) if is_enough else ()
 
 
-def check_fully(kernel: Kernel, real: Iterable[Case] = ()) -> Verdict:
+def check_fully(kernel: Kernel, served: Problem, real: Iterable[Case] = ()) -> Verdict:
     """Checks on the awkward cases and then the `real` ones, and has the cache remember a pass."""
-    awkward = awkward_cases_for(kernel)
+    awkward = awkward_cases_for(kernel, served)
     verdict = check(kernel, (*awkward, *real) if awkward else ())
     if verdict.fault is None:
         remember_pass(kernel)

@@ -169,8 +169,8 @@ def _likely(
     wanted = [f for f in wanted if not f.refusal(problem, device)]
     for choice in (c for match in tiers.matches(problem) for c in choices(match.entry)):
         if (family := families.get(choice.kernel)) and family in wanted:
-            config = family.complete(choice.config)
-            if not family.objection(problem, problem.variant(), config, device):
+            config = family.resolve(choice.config, problem, device)
+            if isinstance(config, Config):
                 return Candidate(family.name, config)
     for family in likeliest_first(wanted, problem) if kernel else ():
         for config in family.starts(problem, problem.variant(), device):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tuner.backends.backend import Backend
 from tuner.core.cost import expected_us, tensor_bytes
-from tuner.core.problem import DTYPE_BYTES, Problem
+from tuner.core.problem import Problem
 from tuner.families.family import Family
 from tuner.jit.baselines import FUSED, UNFUSED, baseline
 from tuner.jit.cases import Case, awkward_cases, real_cases
@@ -39,7 +39,7 @@ class OutOfRoom(Exception):
 def need_bytes(problem: Problem, backend: Backend) -> int:
     """The rotating inputs, a copy of one set, the check's outputs and a step of the reference."""
     rows = problem.batch * problem.heads * problem.q_len
-    outputs = 3 * rows * problem.v_head_dim * DTYPE_BYTES[problem.dtype]
+    outputs = 3 * rows * problem.v_head_dim * problem.element.bytes
     inputs = (set_count(problem, backend.device) + 1) * tensor_bytes(problem)
     reference = min(_REFERENCE_BYTES, 64 * rows * problem.kv_len + 8 * tensor_bytes(problem))
     return inputs + outputs + reference
@@ -98,7 +98,9 @@ class LoadedProblem:
         key = (kernel.binary.digest, kernel.variant, kernel.config)
         if key not in self._awkward_verdicts:
             Watchdog.rest()  # the references of a user's kernel may be new
-            self._awkward_verdicts[key] = check(kernel, self._watched(awkward_cases_for(kernel)))
+            self._awkward_verdicts[key] = check(
+                kernel, self._watched(awkward_cases_for(kernel, self._problem))
+            )
         verdict = self._awkward_verdicts[key]
         if not verdict.fault:
             verdict = verdict.followed_by(check(kernel, self._watched(self._real)))
@@ -154,7 +156,7 @@ class LoadedProblem:
     def _scores_bytes(self) -> int:
         problem = self._problem
         scores = problem.batch * problem.heads * problem.q_len * problem.kv_len
-        return scores * DTYPE_BYTES[problem.dtype]
+        return scores * problem.element.bytes
 
 
 def _is_unfused(built: Built) -> bool:

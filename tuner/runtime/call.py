@@ -73,7 +73,7 @@ class Call:
                 return True
         return False
 
-    def obstacle(self) -> str | None:
+    def refusal(self) -> str | None:
         """Why these arguments are no `Problem`, and so beyond every kernel."""
         if modes.transforming():
             return "a tracer or a function transform has to see PyTorch's own operators"

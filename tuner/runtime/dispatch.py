@@ -78,4 +78,4 @@ def explain(
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     with without_autocast():
         call = Call.parse(query, key, value, attn_mask, settled)
-        return select(call, None if call.obstacle() else call.inputs()).explanation()
+        return select(call, None if call.refusal() else call.inputs()).explanation()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -11,7 +11,7 @@ from tuner.backends.compiler import Binary
 from tuner.core import forks
 from tuner.core.config import Config
 from tuner.core.errors import TunerError
-from tuner.core.problem import Variant
+from tuner.core.problem import Problem, Variant
 from tuner.families.family import Family
 from tuner.jit.build import Builder
 from tuner.jit.cases import awkward_cases
@@ -26,6 +26,7 @@ class Recipe:
     family: Family
     variant: Variant
     config: Config
+    example: Problem = field(compare=False)  # one that it serves
 
 
 _lock = forks.lock()
@@ -56,7 +57,7 @@ def load(backend: Backend, recipes: Iterable[Recipe]) -> None:
 def _checked(backend: Backend, recipe: Recipe, build: Future[Binary]) -> Kernel | str:
     try:
         kernel = Kernel(backend, recipe.family, recipe.variant, recipe.config, build.result())
-        return _fault(kernel) or kernel
+        return _fault(kernel, recipe.example) or kernel
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel's, so the next call may try again
     except (TunerError, RuntimeError, OSError) as error:
@@ -67,9 +68,9 @@ def _key(backend: Backend, recipe: Recipe) -> object:
     return backend.torch_device, backend.device.multiprocessors, recipe
 
 
-def _fault(kernel: Kernel) -> str | None:
+def _fault(kernel: Kernel, served: Problem) -> str | None:
     if passed_before(kernel):
         return None
     with torch.inference_mode(), torch.device("cpu"):
-        fault = check_fully(kernel).fault
+        fault = check_fully(kernel, served).fault
     return f"it failed its check {fault}" if fault else None

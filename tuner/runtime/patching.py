@@ -125,5 +125,5 @@ def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
 
 
 def _count(call: Call) -> None:
-    if tally.active and not call.obstacle():
+    if tally.active and not call.refusal():
         tally.count(call.inputs().problem)

@@ -1,5 +1,6 @@
 """Loads ahead of time every kernel that a workload can reach."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from tuner.backends import open_backend
+from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.problem import SIZES, Problem, Variant
 from tuner.core.space import facts
@@ -15,7 +17,6 @@ from tuner.families.family import Family
 from tuner.runtime import catalog, loading
 from tuner.runtime.errors import require_path
 from tuner.runtime.loading import Recipe
-from tuner.runtime.selection import recipe_for
 
 # Facts that differ between calls of one kind.
 _VARYING = {*SIZES, "causal", "align", "mask_shape", "layout"}
@@ -49,10 +50,9 @@ def _tuned(problem: Problem, variant: Variant, device: Device) -> Iterator[Recip
         ours = entry.own if entry.kernel == "torch" else entry
         if ours and ours.kernel in catalog.family_names() and kind(entry.problem) == kind(problem):
             family = catalog.family(ours.kernel)
-            if not family.refusal(entry.problem, device):
-                recipe = recipe_for(family, variant, ours.config, device)
-                if isinstance(recipe, Recipe):
-                    yield recipe
+            config = family.resolve(ours.config, entry.problem, device, variant)
+            if isinstance(config, Config):
+                yield Recipe(family, variant, config, entry.problem)
 
 
 def _defaults(family: Family, problem: Problem, variant: Variant, device: Device) -> list[Recipe]:
@@ -67,8 +67,11 @@ def _defaults(family: Family, problem: Problem, variant: Variant, device: Device
         fixed = start not in sized
         if fixed and start.when and not start.when(facts(problem, device)):
             continue
-        if not family.misfit(variant, config := family.complete(start.values), device):
+        if not family.config_refusal(variant, config := family.complete(start.values), device):
             configs.append(config)
             if fixed:  # it applies at every size, so those after it never do
                 break
-    return [Recipe(family, variant, config) for config in configs]
+    pairs = itertools.product(configs, probes)
+    return [
+        Recipe(family, variant, c, p) for c, p in pairs if not family.size_refusal(p, c, device)
+    ]

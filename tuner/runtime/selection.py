@@ -78,11 +78,11 @@ def require_kernel_name(wanted: str | None) -> None:
 
 @forks.delayed()
 def select(call: Call, inputs: Inputs | None) -> Selection:
-    """`inputs` is None if the call has an obstacle."""
+    """`inputs` is None if the call is beyond every kernel."""
     wanted = call.options.kernel
     require_kernel_name(wanted)
     if inputs is None:
-        return Selection(lambda: ("unsupported", call.obstacle() or ""), lasting=False)
+        return Selection(lambda: ("unsupported", call.refusal() or ""), lasting=False)
     if wanted in (None, "torch") and back_ends.only_math():
         return Selection(lambda: ("unsupported", _ONLY_MATH), back_end="math")
     if call.needs_gradient:
@@ -131,26 +131,26 @@ class _Selector:
         names = catalog.family_names() if self._wanted in (None, "own") else (self._wanted,)
         families = likeliest_first(map(catalog.family, names), self._problem)
         why = "one of ours was asked for" if self._wanted else "PyTorch has no fused kernel for it"
-        objections = []
+        refusals = []
         for family in families:
             kernel = family.refusal(self._problem, self._device) or self._default_kernel(family)
             if isinstance(kernel, Kernel):
                 return Selection(functools.partial(self._default, why, family), kernel)
-            objections.append(f"{family.name}: {kernel}")
-        return Selection(lambda: _unserved(objections))
+            refusals.append(f"{family.name}: {kernel}")
+        return Selection(lambda: _unserved(refusals))
 
     def _is_wanted(self, kernel: str) -> bool:
         return self._wanted in (None, kernel, None if kernel == "torch" else "own")
 
     def _untuned(self, subject: str) -> Account:
         """PyTorch serves. Tuning is advised only if some family could take part in it."""
-        objections = []
+        refusals = []
         for family in map(catalog.family, catalog.family_names()):
-            objection = family.refusal(self._problem, self._device)
-            if not objection and self._starting_recipe(family):
+            refusal = family.refusal(self._problem, self._device)
+            if not refusal and self._starting_recipe(family):
                 return "untuned", self._advice(subject, family)
-            objections.append(f"{family.name}: {objection or 'no config fits'}")
-        return _unserved(objections)
+            refusals.append(f"{family.name}: {refusal or 'no config fits'}")
+        return _unserved(refusals)
 
     def _default(self, why: str, family: Family) -> Account:
         return "default", self._advice(f"{why}, and nothing", family)
@@ -175,15 +175,13 @@ class _Selector:
         kernel: Kernel | str
         if choice.kernel in catalog.family_names():
             family = catalog.family(choice.kernel)
-            refusal = family.refusal(self._problem, self._device)
-            if refusal and match.source != "exact":
+            config = family.resolve(choice.config, self._problem, self._device, self._variant)
+            if isinstance(config, Config):
+                kernel = self._load(Recipe(family, self._variant, config, self._problem))
+            elif config.of_problem and match.source != "exact":
                 return None  # the entry is sound, only not at these sizes
-            recipe = refusal or recipe_for(family, self._variant, choice.config, self._device)
-            if isinstance(recipe, Recipe) and (declined := self._declined(recipe)):
-                if match.source != "exact":
-                    return None
-                recipe = declined
-            kernel = recipe if isinstance(recipe, str) else self._load(recipe)
+            else:
+                kernel = config.reason
         else:
             kernel = "it is not a built-in family, and its search space was not given to tuner.use"
         if isinstance(kernel, Kernel):
@@ -200,7 +198,7 @@ class _Selector:
         if problem.q_len < problem.kv_len:  # a growing cache asks anew only when it has doubled
             problem = replace(problem, kv_len=1 << (problem.kv_len - 1).bit_length())
         recipe = _default_recipe(family, problem, self._variant, self._device)
-        if recipe is None or self._declined(recipe):
+        if recipe is None or family.size_refusal(self._problem, recipe.config, self._device):
             recipe = _default_recipe(family, self._problem, self._variant, self._device)
         return recipe
 
@@ -211,9 +209,6 @@ class _Selector:
             catalog.warn_once(f"passing over the default config of {family.name}: {kernel}")
         return kernel
 
-    def _declined(self, recipe: Recipe) -> str | None:
-        return recipe.family.declines(self._problem, recipe.config, self._device)
-
     def _load(self, recipe: Recipe) -> Kernel | str:
         if known := loading.outcome(self._backend, recipe):
             return known
@@ -223,27 +218,12 @@ class _Selector:
         return self._load(recipe)
 
 
-def recipe_for(family: Family, variant: Variant, values: Config, device: Device) -> Recipe | str:
-    """An entry's config made complete, or why it may not be built."""
-    # 64.0 equals 64 and true equals 1, but only one of each pair is legal.
-    return _recipe_for(family, variant, values, device, repr(values))
-
-
-@functools.lru_cache(maxsize=4096)
-def _recipe_for(
-    family: Family, variant: Variant, values: Config, device: Device, _spelling: str
-) -> Recipe | str:
-    config = family.complete(values)
-    objection = family.illegal(config) or family.misfit(variant, config, device)
-    return objection or Recipe(family, variant, config)
-
-
 @functools.lru_cache(maxsize=256)
 def _default_recipe(
     family: Family, problem: Problem, variant: Variant, device: Device
 ) -> Recipe | None:
     starts = family.starts(problem, variant, device)
-    return Recipe(family, variant, starts[0]) if starts else None
+    return Recipe(family, variant, starts[0], problem) if starts else None
 
 
 def _provenance(match: Match) -> Account:
@@ -251,5 +231,5 @@ def _provenance(match: Match) -> Account:
     return match.source, f"tuned for {match.entry.problem} on {device}, in {match.file.path}"
 
 
-def _unserved(objections: list[str]) -> Account:
-    return "unsupported", f"no kernel serves it ({'; '.join(objections)})"
+def _unserved(refusals: list[str]) -> Account:
+    return "unsupported", f"no kernel serves it ({'; '.join(refusals)})"

@@ -72,7 +72,7 @@ def _first_call(
     if settled is not options and not settled.tensors:
         return serve(query, key, value, unbiased, settled.values(), pytorch_layout)
     call = Call.parse(query, key, value, unbiased, settled)
-    inputs = None if call.obstacle() else call.inputs()
+    inputs = None if call.refusal() else call.inputs()
     selection = select(call, inputs)
     route = route_for(call, inputs, selection.server)
     if pytorch_layout and inputs:

@@ -8,17 +8,20 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import UsageError
 from tuner.core.paths import results_folder, shipped
-from tuner.core.problem import Problem
+from tuner.core.problem import SIZES, Problem
 from tuner.store.lookup import Entry, Lookup, read_lookup
 from tuner.store.nearest import SizeIndex, distance, ratio
 
 MAX_RATIO = 4.0  # how far each of a problem's `extents` may be from an entry's
+
+# An entry must equal a problem in every other field, those that are added later included.
+_MATCHED_LOOSELY = {*SIZES, "causal", "align", "mask_shape", "layout"}
 
 _Pattern = tuple[str | None, ...]
 _Group = tuple[_Pattern, tuple[str, ...]]  # with the kernels of an entry's choices
@@ -84,10 +87,8 @@ def kind(problem: Problem) -> tuple[object, ...]:
     """The fields that an entry must share with a problem, whatever their sizes."""
     # A lone query at the last key sees every key, causal or not.
     at_last_key = problem.q_len == 1 and (problem.align == "bottom_right" or problem.kv_len == 1)
-    return (
-        *(problem.dtype, problem.head_dim, problem.v_head_dim, problem.mask, problem.softcap),
-        *(problem.causal and not at_last_key, problem.window_left, problem.window_right),
-    )
+    shared = (getattr(problem, f.name) for f in fields(problem) if f.name not in _MATCHED_LOOSELY)
+    return problem.causal and not at_last_key, *shared
 
 
 def extents(problem: Problem) -> tuple[float, float, float, float]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from tuner.backends import open_backend
 from tuner.core.device import Device
+from tuner.core.dtypes import DTYPES
 from tuner.core.errors import TunerError
-from tuner.core.problem import DTYPE_BYTES, Problem
+from tuner.core.problem import Problem
 from tuner.core.workload import read_workload
 from tuner.families import NAMES, built_in
 from tuner.host.faults import Fault, diagnose, memory_fault
@@ -80,7 +81,7 @@ def doctor() -> Examination:
 def families(device: Device) -> dict[str, list[str]]:
     """The families that run on this device, each with its dtypes."""
     served = {
-        name: [d for d in DTYPE_BYTES if not built_in(name).refusal(_sample(d), device)]
+        name: [d for d in DTYPES if not built_in(name).refusal(_sample(d), device)]
         for name in NAMES
     }
     return {name: dtypes for name, dtypes in served.items() if dtypes}

@@ -21,8 +21,6 @@ from tuner.store.run import read_run
 
 _FEWEST_SAMPLES = 3
 _STORED_DIGITS = 1e-5  # the relative rounding of a figure in a file
-# Several times what the error rule gives on any of the check's cases, whose outputs are about 4.
-_LOOSEST_TOLERANCE = {"fp16": 0.1, "bf16": 0.5, "fp32": 0.05}
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def _audit_file(path: Path) -> FileAudit:
 def _limit_faults(choice: Choice, problem: Problem, device: Device) -> Iterator[str]:
     if choice.error > choice.tolerance:
         yield f"error {choice.error:.3g} is above the tolerance {choice.tolerance:.3g}"
-    if choice.tolerance > (loosest := _LOOSEST_TOLERANCE[problem.dtype]):
+    if choice.tolerance > (loosest := problem.element.loosest_tolerance):
         yield f"tolerance {choice.tolerance:.3g} is above the {loosest} that {problem.dtype} needs"
     if choice.time_us <= (floor := floor_us(problem, device) or 0):
         yield f"{choice.time_us:.4g} us is below the device's floor of {floor:.4g} us"

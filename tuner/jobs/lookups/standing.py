@@ -11,6 +11,7 @@ from tuner.core.errors import TunerError
 from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
 from tuner.families import NAMES, built_in
+from tuner.families.family import Refusal
 from tuner.store.lookup import Choice, Entry
 from tuner.store.records import TORCH
 
@@ -31,7 +32,7 @@ def standing(choice: Choice, problem: Problem, device: Device, compilers: bool =
     """With `compilers`, another version of the compiler than this machine's makes it stale too."""
     if choice.kernel not in (TORCH, *NAMES):
         return Standing("foreign", "not a built-in family; it needs its space given to tuner.use")
-    if reason := _objection(choice, problem, device):
+    if reason := _refusal(choice, problem, device):
         return Standing("skipped", reason)
     if choice.kernel != TORCH and choice.source_hash != built_in(choice.kernel).source_hash:
         return Standing("stale", "the kernel's source has changed")
@@ -54,12 +55,12 @@ def is_faster(choice: Choice, other: Choice) -> bool:
     return other.time_us - choice.time_us > max(reach_us, RUN_TO_RUN * other.time_us)
 
 
-def _objection(choice: Choice, problem: Problem, device: Device) -> str | None:
+def _refusal(choice: Choice, problem: Problem, device: Device) -> str | None:
     if choice.kernel == TORCH:
         named = list(choice.config) == ["backend"] and isinstance(choice.config["backend"], str)
         return None if named else "its config does not name a back end"
-    family = built_in(choice.kernel)
-    return family.objection(problem, problem.variant(), family.complete(choice.config), device)
+    config = built_in(choice.kernel).resolve(choice.config, problem, device)
+    return config.reason if isinstance(config, Refusal) else None
 
 
 @functools.cache

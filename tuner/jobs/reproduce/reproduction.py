@@ -17,7 +17,7 @@ from tuner.core.privacy import Aliases
 from tuner.core.target import read_users_space
 from tuner.core.versions import own_versions
 from tuner.families import built_ins
-from tuner.families.family import Family
+from tuner.families.family import Family, Refusal
 from tuner.families.user import read_kernel
 from tuner.jobs.program.recipe import read_recipe
 from tuner.jobs.program.search import EFFORTS
@@ -117,17 +117,17 @@ def _attention(
 ) -> Iterator[Finding]:
     device = supervisor.facts.device
     completed = [_completed(claim, families) for claim in stated]
-    objections = {claim: _objection(claim, families, device) for claim in completed}
+    refusals = {claim: _refusal(claim, families, device) for claim in completed}
     futures.wait(
         AttentionSubject(supervisor, claim.problem, families).build(claim.stated.ours.candidate)
         for claim in completed
-        if claim.problem and not objections[claim]
+        if claim.problem and not refusals[claim]
     )
     for problem, group in itertools.groupby(completed, lambda claim: claim.problem):
         assert problem
         members = list(group)
-        yield from filter(None, map(objections.get, members))
-        if sound := [claim for claim in members if not objections[claim]]:
+        yield from filter(None, map(refusals.get, members))
+        if sound := [claim for claim in members if not refusals[claim]]:
             yield from _loaded_and_measured(
                 supervisor, AttentionSubject(supervisor, problem, families), sound
             )
@@ -141,7 +141,7 @@ def _completed(claim: Claim, families: Mapping[str, Family]) -> Claim:
     return replace(claim, stated=replace(claim.stated, ours=ours))
 
 
-def _objection(claim: Claim, families: Mapping[str, Family], device: Device) -> Finding | None:
+def _refusal(claim: Claim, families: Mapping[str, Family], device: Device) -> Finding | None:
     assert claim.problem
     ours, baseline = claim.stated.ours, claim.stated.baseline
     theirs = [figure for figure in (baseline, ours if ours.kernel == TORCH else None) if figure]
@@ -151,9 +151,8 @@ def _objection(claim: Claim, families: Mapping[str, Family], device: Device) -> 
         return None
     if ours.kernel not in families:
         return _finding(claim, "skipped", _pass_the_space(ours.kernel))
-    family = families[ours.kernel]
-    reason = family.objection(claim.problem, claim.problem.variant(), ours.config, device)
-    return _finding(claim, "failed", reason) if reason else None
+    config = families[ours.kernel].resolve(ours.config, claim.problem, device)
+    return _finding(claim, "failed", config.reason) if isinstance(config, Refusal) else None
 
 
 def _loaded_and_measured(

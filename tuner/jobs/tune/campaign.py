@@ -223,7 +223,7 @@ class Campaign:
         if (family := self._families.get(candidate.kernel)) is None:
             return candidate.kernel == TORCH
         config = candidate.config
-        return config.keys() == family.parameters.keys() and not family.illegal(config)
+        return config.keys() == family.parameters.keys() and not family.value_refusal(config)
 
     def _unsearched_neighbour(self, problem: Problem) -> Entry | None:
         """What serves the problem today as `nearest`, if `--kernel` has left its family out."""

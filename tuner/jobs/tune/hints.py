@@ -52,6 +52,6 @@ class Hints:
             self._indexes[kind].extend(members)
 
 
-def _tile_kind(problem: Problem) -> tuple[bool, int]:
+def _tile_kind(problem: Problem) -> tuple[int, int]:
     """A config carries over only where a row of a tile has the same width."""
-    return problem.dtype == "fp32", problem.variant().head_dim
+    return problem.element.bytes, problem.variant().head_dim

@@ -39,7 +39,7 @@ def fitted(rows: list[Row], device: Device, ceilings: Callable[[str], Ceilings])
 
 def load(row: Row, device: Device) -> float:
     """The row's weight times its time, on a scale that only compares rows."""
-    kind = "cpu" if device.vendor == "cpu" else "gpu fp32" if row.problem.dtype == "fp32" else "gpu"
+    kind = "cpu" if device.vendor == "cpu" else "gpu fp32" if row.problem.element.is_wide else "gpu"
     speed = 2e10 if kind == "cpu" else device.peak_bytes_per_second or 1e12
     return row.weight * (_CALL_US + expected_us(row.problem, _FLOPS_PER_BYTE[kind] * speed, speed))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tuner.core.device import Device
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
-from tuner.families.family import Family, likeliest_first
+from tuner.families.family import Family, Refusal, likeliest_first
 from tuner.measuring.messages import POWER_LIMITED
 from tuner.measuring.subject import AttentionSubject, pytorch
 from tuner.measuring.supervisor import Supervisor
@@ -147,9 +147,8 @@ def _usable(candidate: Candidate, task: Task, device: Device) -> Candidate | Non
         return candidate if is_fused else None
     if (family := task.families.get(candidate.kernel)) is None:
         return None
-    config = family.complete(candidate.config)
-    objection = family.objection(task.problem, task.problem.variant(), config, device)
-    return None if objection else Candidate(candidate.kernel, config)
+    config = family.resolve(candidate.config, task.problem, device)
+    return None if isinstance(config, Refusal) else Candidate(candidate.kernel, config)
 
 
 def _refusals(task: Task, device: Device) -> str:

@@ -26,9 +26,9 @@ def checked_user_kernels(
     """The names of users' kernels. Raises UsageError if one can be tried on none of the rows."""
     user_kernels = [family for family in families.values() if isinstance(family, UserKernel)]
     for kernel in user_kernels:
-        obstacles = {row.problem: kernel.obstacle(row.problem, device) for row in rows}
-        texts = [f"{kernel.name} cannot serve {p}: {why}" for p, why in obstacles.items() if why]
-        if len(texts) == len(obstacles):
+        refusals = {row.problem: kernel.space_refusal(row.problem, device) for row in rows}
+        texts = [f"{kernel.name} cannot serve {p}: {why}" for p, why in refusals.items() if why]
+        if len(texts) == len(refusals):
             raise UsageError(f"{kernel.space.path.name}: on {device.name}, {texts[0]}")
         for text in texts:
             warn(text)
