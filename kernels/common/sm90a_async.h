@@ -54,6 +54,7 @@ DEVICE void publish_barriers() {
   }
 }
 
+// The coordinates of a box's first element.
 struct Corner {
   int column, row, head, batch;
 };
@@ -89,7 +90,7 @@ class alignas(64) TensorMap {
                  "r"(from.column), "r"(from.row), "r"(from.head), "r"(from.batch));
   }
 
-  // A whole warp calls this, and one lane acts.
+  // A whole warp calls this, and one elected lane issues the copy.
   DEVICE void store(Corner to, const void* shared) const {
     asm volatile(
         "{ .reg .pred chosen; elect.sync _|chosen, ~0;"

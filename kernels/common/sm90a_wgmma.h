@@ -1,7 +1,8 @@
 // Hopper's warpgroup matrix instruction, m64nNk16 with fp32 accumulators.
 //
-// Accumulator i of lane l in warp w is row 16w + l/4 + 8(i/2 % 2), column 8(i/4) + 2(l % 4) + i
-// % 2.
+// Accumulator i of lane l in warp w lies in
+//   row     16w + l/4 + 8(i/2 % 2)
+//   column  8(i/4) + 2(l % 4) + i % 2
 #pragma once
 
 #include "common/args.h"
@@ -34,7 +35,7 @@ DEVICE void pin(float (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-// Waits for the group that writes `accumulators`, after which kLater more were committed.
+// Waits for the group that writes `accumulators`. The kLater groups committed after it may run on.
 template <int kLater, int kCount>
 DEVICE void wgmma_wait(float (&accumulators)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
@@ -89,7 +90,7 @@ DEVICE void wgmma_wait(float (&accumulators)[kCount]) {
 #define WGMMA_TYPES "f32.f16.f16"
 #endif
 
-#define WGMMA_HIGH_WORD "0x40000040"  // a 128-byte swizzle, and 1024 bytes to eight rows
+#define WGMMA_HIGH_WORD "0x40000040"  // a 128-byte swizzle, and 1024 bytes for every eight rows
 
 // clang-format off
 #define WGMMA_ISSUE(N, A, TRANSPOSES)                                                          \

@@ -45,7 +45,7 @@ class Consumer {
       }
       NO_UNROLL while (share.block_key != share.final_key) step(share);
       const Share next(args_, share.turn + 1, index_);
-      // The vote only shows the assembler that the warp stays together.
+      // All lanes agree already. The vote only shows the assembler that the warp cannot diverge.
       chained = CHAIN_TILES && gpu::warp_any((share.skipped_after | next.skipped_before) == 0);
       if (chained) {
         step_across(share, next);
@@ -129,9 +129,10 @@ class Consumer {
     share.mask(args_, scores);
   }
 
-  // The assembler moves a wait as early as it can, ahead of most exponentials. The softmax of
-  // plain scores ends in a branch, which holds it back. Otherwise a loop has to, so this waits once
-  // more for values that have long arrived.
+  // Waits for P V, but only after the softmax. The assembler moves a wgmma wait up as far as the
+  // nearest branch, which would put it ahead of most exponentials and lose the overlap. The softmax
+  // of unscaled scores ends in a branch. For scaled scores, a second wait for values that have long
+  // arrived supplies one.
   DEVICE void finish_values_after(Scores& scores) {
     sm90a::pin(scores);
     if (kScaledScores) pv_.await_values();

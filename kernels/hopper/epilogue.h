@@ -3,7 +3,7 @@
 
 #include "hopper/softmax.h"
 
-// Word i holds accumulators 2i and 2i + 1.
+// Normalises accumulators 2 * word and 2 * word + 1, and packs them into one word.
 DEVICE unsigned output_word(const Output& output, const float (&inverse)[2], int word) {
   if (word >= V_HEAD_DIM / 4) return 0;
   const float factor = inverse[word % 2];
@@ -11,7 +11,7 @@ DEVICE unsigned output_word(const Output& output, const float (&inverse)[2], int
 }
 
 #if STAGED_OUTPUT
-// Through the warp's own buffer, which TMA empties while the warp goes on.
+// Writes a warp's rows to its own buffer in shared memory, which TMA empties in the background.
 DEVICE void store_rows(const AttentionArgs&, const sm90a::TensorMap& map, const Share& share,
                        const Output& output, const float (&inverse)[2]) {
   OutputPanels& staged = shared().outputs[uniform(warp_index()) - 4];
@@ -30,21 +30,21 @@ DEVICE void store_rows(const AttentionArgs&, const sm90a::TensorMap& map, const 
   }
 }
 #else
-// Straight from registers. Neighbouring lanes swap a word, so that four lanes fill a sector.
+// Writes a warp's rows straight from registers. Neighbouring lanes swap a word first, so that four
+// lanes fill a 32-byte sector.
 DEVICE void store_rows(const AttentionArgs& args, const sm90a::TensorMap&, const Share& share,
                        const Output& output, const float (&inverse)[2]) {
   const bool odd = lane_index() % 2;
   const int first_column = odd * 8 + lane_index() % 4 / 2 * 4;
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = share.warp_row + lane_row(half);
-    const Sequence sequence = share.tile().sequence(args);
     Element* target = static_cast<Element*>(args.output) + first_column +
-                      sequence.row_offset(args.output_strides, share.tile().head, row);
+                      share.sequence(args).row_offset(args.output_strides, share.tile().head, row);
     UNROLL for (int column = 0; column < V_HEAD_DIM; column += 16) {
       const unsigned left = output_word(output, inverse, column / 4 + half);
       const unsigned right = output_word(output, inverse, column / 4 + half + 2);
       const unsigned swapped = gpu::shuffle_xor(int(odd ? left : right), 1);
-      if (row < sequence.q_len && (column + 8 < V_HEAD_DIM || !odd)) {
+      if (row < share.sequence(args).q_len && (column + 8 < V_HEAD_DIM || !odd)) {
         *reinterpret_cast<Words<2>*>(target + column) = {odd ? swapped : left,
                                                          odd ? right : swapped};
       }
@@ -55,8 +55,7 @@ DEVICE void store_rows(const AttentionArgs& args, const sm90a::TensorMap&, const
 
 DEVICE void write_result(const AttentionArgs& args, const sm90a::TensorMap& map, const Share& share,
                          const Output& output, const RowTotals& totals) {
-  const int q_len = share.tile().sequence(args).q_len;
-  if (share.warp_row < 0 || share.warp_row >= q_len) return;
+  if (share.warp_row < 0 || share.warp_row >= share.sequence(args).q_len) return;
   float inverse[2];
   UNROLL for (int half = 0; half < 2; ++half) {
     float sum = totals.lane_sum[half];
@@ -64,9 +63,9 @@ DEVICE void write_result(const AttentionArgs& args, const sm90a::TensorMap& map,
     sum += gpu::shuffle_xor(sum, 2);
     inverse[half] = sum == 0 ? 0.0f : gpu::reciprocal(sum);
     const int row = share.warp_row + lane_row(half);
-    if (args.lse && lane_column() == 0 && row < q_len) {
-      const long long flat = share.tile().sequence(args).flat_row(args, share.tile().head, row);
-      args.lse[flat] = totals.maximum[half] + gpu::log2(sum) * kLn2;
+    if (args.lse && lane_column() == 0 && row < share.sequence(args).q_len) {
+      const float lse = totals.maximum[half] + gpu::log2(sum) * kLn2;
+      args.lse[share.sequence(args).flat_row(args, share.tile().head, row)] = lse;
     }
   }
   store_rows(args, map, share, output, inverse);

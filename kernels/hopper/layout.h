@@ -23,12 +23,13 @@ struct alignas(1024) Panels {
   static constexpr int kWidth = 64, kCount = ceil_div(kColumns, kWidth);
   static constexpr int kRowBytes = 128, kPanelBytes = kRows * kRowBytes;
 
-  // Where a multiple of 8 columns starts, in a row that is a multiple of 8.
+  // The byte offset of an element, before swizzling. `column` must be a multiple of 8. Swizzling
+  // changes nothing where `row` is a multiple of 8 too.
   DEVICE static constexpr int offset(int row, int column) {
     return column / kWidth * kPanelBytes + row * kRowBytes + column % kWidth * 2;
   }
 
-  // The same in any row.
+  // The swizzled address, for any row.
   DEVICE char* at(int row, int column) { return bytes + (offset(row, column) ^ row % 8 * 16); }
 
   char bytes[kCount * kPanelBytes];
@@ -76,7 +77,8 @@ DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(gpu::shared_memory()
 
 DEVICE int cluster_rank() { return gpu::block_x() % CLUSTER; }
 
-// A value that the whole warp holds. Saying so lets it live in a uniform register.
+// Returns a value on which all lanes agree. The shuffle proves that to the compiler, which can then
+// keep it in a uniform register.
 DEVICE int uniform(int value) { return gpu::shuffle(value, 0); }
 
 // A thread's accumulators lie in two rows, 8 apart, and in pairs of adjacent columns.

@@ -39,7 +39,7 @@ DEVICE void load_queries(const sm90a::TensorMap& map) {
   for_each_tile([&](const Tile& tile) {
     sm90a::Corner corner = tile.row_corner(tile.first_row + cluster_rank() * kBlockRows);
     if (Q_STAGES == 1 && !Q_IN_REGISTERS && turn > 0 && lane_index() == 0) {
-      // The consumers will be waiting from the moment that the only buffer is free.
+      // With one buffer the consumers wait for the whole of this load, so bring it into L2 early.
       UNROLL for (corner.column = 0; corner.column < HEAD_DIM;
                   corner.column += QueryPanels::kWidth) {
         map.fetch_into_l2(corner);
@@ -50,7 +50,8 @@ DEVICE void load_queries(const sm90a::TensorMap& map) {
   });
 }
 
-// From each tile's last block of keys to its first. Returns how many blocks there were.
+// Calls work(tile, corner, turn) for each tile's blocks of keys, from the last to the first.
+// Returns how many blocks there were in all.
 template <class Work>
 DEVICE unsigned for_each_block(Work work) {
   unsigned turn = 0;

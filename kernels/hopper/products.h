@@ -29,7 +29,7 @@ class ScoreProduct {
 #endif
   }
 
-  // Gives the queries' buffer back as early as it can: call it after each of the tile's products.
+  // Call this after each of a tile's products. It releases Q's buffer once that is no longer read.
   DEVICE void after_product(unsigned tile_turn, bool first, bool last) {
     if (Q_IN_REGISTERS ? first : last) shared().query_ring.release(tile_turn);
   }

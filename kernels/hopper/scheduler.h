@@ -4,10 +4,11 @@
 #include "common/mask.h"
 #include "hopper/layout.h"
 
-// Heads are taken a section at a time, so that their keys and values stay in L2. Under a causal
-// mask a tile's cost grows with its rows, so sections run through the rows downwards and upwards by
-// turns, ending with the cheapest, and the clusters are dealt tiles forwards and backwards by
-// turns. Each cluster's share then comes within about 1% of what a dynamic queue would give it.
+// Deals out the tiles in rounds, one to each cluster. Heads are taken a section at a time, so that
+// their keys and values stay in L2. Under a causal mask later rows cost more, which two
+// alternations even out: sections take their rows in rising and falling order by turns, so that the
+// last one ends on its cheapest tiles, and odd rounds go through the clusters backwards. Each
+// cluster's share then comes within about 1% of what a dynamic queue would give it.
 class Schedule {
  public:
   DEVICE Schedule(const AttentionArgs& args, int section_heads)
@@ -29,7 +30,8 @@ class Schedule {
     tile.batch = head / args_.heads;
     tile.head = head % args_.heads;
     tile.kv_head = unsigned(tile.head) / (unsigned(args_.heads) / args_.kv_heads);
-    // The tile that is short of rows is the first, where a causal mask makes it cheap.
+    // If the rows do not fill the tiles, the first tile is the partial one and starts before row 0,
+    // because a causal mask makes it the cheapest.
     tile.first_row = round_up(args_.q_len, kConsumerRows) - (row_tiles_ - row_tile) * kTileRows;
     return true;
   }
@@ -39,7 +41,8 @@ class Schedule {
   const unsigned section_heads_, row_tiles_;
 };
 
-// What a padding mask leaves of a head's keys. Heads that share the mask share the answer.
+// Narrows a tile's keys to those that a padding mask leaves. The answer is kept for the next tile,
+// which often has the same row of the mask.
 class Padding {
  public:
   DEVICE void apply(const AttentionArgs& args, Tile& tile) {
@@ -76,12 +79,14 @@ class Padding {
   bool neutral_;
 };
 
-// The keys that some row from `first_row` on sees; none if all the rows lie outside the tensor.
+// The keys that any of `rows` rows from `first_row` on sees. The rows may lie outside the sequence,
+// partly or wholly.
 DEVICE KeyRange keys_of_rows(const Sequence& sequence, int first_row, int rows) {
   const int first = greater(first_row, 0), last = lesser(first_row + rows, sequence.q_len) - 1;
   return first <= last ? sequence.keys_seen_by_any(first, last) : KeyRange{0, 0};
 }
 
+// The scheduling warp's loop. A final tile with no blocks tells the other warps to stop.
 DEVICE void schedule_tiles(const AttentionArgs& args, int section_heads) {
   const Schedule schedule(args, section_heads);
   Padding padding;
@@ -92,7 +97,8 @@ DEVICE void schedule_tiles(const AttentionArgs& args, int section_heads) {
       tile.head_keys = sequence.keys_seen_by_any(0, sequence.q_len - 1);
       tile.reads_mask = MASK != MASK_NONE;
       if (is_padding_mask(args)) padding.apply(args, tile);
-      tile.keys = keys_of_rows(sequence, tile.first_row, kTileRows).within(tile.head_keys);
+      tile.keys =
+          keys_of_rows(tile.sequence(args), tile.first_row, kTileRows).within(tile.head_keys);
       if (tile.keys.empty()) tile.keys = {0, 0};
       tile.origin = tile.keys.begin & ~1;  // so that the mask can be read in pairs
       tile.blocks = greater(ceil_div(tile.keys.end - tile.origin, kKeys), 1);

@@ -26,8 +26,8 @@ class Softmax {
     exponentiate(scores, choose_offsets());
   }
 
-  // The same for later scores. Returns whether the output so far needs `rescale`. The maxima are
-  // kept for as long as no score passes them by kSlack, which saves 5-12% of the whole time.
+  // Does the same for later scores, and returns whether the output so far needs `rescale`. The
+  // maxima are kept until a score passes them by kSlack, which saves 5-12% of the kernel's time.
   DEVICE bool step(Scores& scores) {
     const bool rises = gpu::warp_any(passes_limit(scores));
     bool large_offset = false;
@@ -51,7 +51,8 @@ class Softmax {
  private:
   // A maximum may lag this far behind, in log2 units, without harm to 16-bit probabilities.
   static constexpr float kSlack = 8.0f;
-  // An offset is rounded, and its error multiplies the probabilities. Up to here that is 1 + 1e-5.
+  // An offset is a row's maximum in log2 units. Its rounding error multiplies the probabilities, by
+  // at most 1 + 1e-5 for offsets up to this size.
   static constexpr float kLargestOffset = 256.0f;
 
   DEVICE float to_log2() const { return scoring_.deferred_scale() * kLog2E; }
@@ -78,8 +79,9 @@ class Softmax {
     return gpu::max(gpu::abs(offset_[0]), gpu::abs(offset_[1])) > kLargestOffset;
   }
 
-  // Against a value that is not negative, floats compare as their bits do, and integers have a
-  // three-way maximum. Counting negative scores as 0 can only raise a false alarm.
+  // Whether a score passes its row's maximum by more than kSlack. Scores are compared as integers,
+  // which have a three-way maximum instruction and order floats correctly from 0 up. Negative
+  // scores count as 0, which at worst causes a needless rescale.
   DEVICE bool passes_limit(const Scores& scores) const {
     bool passes = false;
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -94,7 +96,8 @@ class Softmax {
   }
 
   // One FMA scales a score and takes the offset away. Where that would round too much, the maximum
-  // is subtracted first. So it always is from a bias, which may be the most negative finite value.
+  // is subtracted first. Scaled scores always take that path, because a bias may be the most
+  // negative finite value.
   DEVICE void exponentiate(Scores& scores, bool large_offset) {
     if (kScaledScores || gpu::warp_any(large_offset)) {
       sum_powers(scores,
