@@ -4,7 +4,7 @@
 // no workspace, and under 64 KiB of each thread's stack. Beside DTYPE, MASK, HEAD_DIM, V_HEAD_DIM
 // and SOFTCAP it takes these macros:
 //
-//   TILE_Q     query rows a task; they share one converted copy of each block of K and V
+//   TILE_Q     query rows in a task; they share one converted copy of each block of K and V
 //   NBATCH_FA  keys per softmax step
 //   TILES      head-dimension elements (in the first product, keys) of the register tile
 //   Q_VECTORS  vectors of query rows of the register tile

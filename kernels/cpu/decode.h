@@ -52,12 +52,12 @@ class Strip {
     for (int row = 0; row < kRows; ++row) {
       for (int i = 0; i < kKeyVectors; ++i) queries_[row][i] = load_factors(rows_[row].query, i);
     }
-    const Keys all = trim_hidden(args_, rows_, row_count_, visible_to_any(rows_, row_count_));
+    const KeyRange all = unmasked(visible_to_any(rows_, row_count_));
     if (all.empty()) return;
     const int share = ceil_div(all.count(), parts);
-    const Keys own = all.within({all.begin + part * share, all.begin + (part + 1) * share});
+    const KeyRange own = all.within({all.begin + part * share, all.begin + (part + 1) * share});
     for (int key = own.begin; key < own.end; key += NBATCH_FA) {
-      const Keys keys = trim_hidden(args_, rows_, row_count_, own.within({key, key + NBATCH_FA}));
+      const KeyRange keys = unmasked(own.within({key, key + NBATCH_FA}));
       if (keys.empty()) continue;
       Floats shrink[kRows];
       multiply_keys(keys);
@@ -73,8 +73,13 @@ class Strip {
   }
 
  private:
-  // Each product fetches ahead for the other: this one the block's values, that one the next keys.
-  NOT_INLINED void multiply_keys(Keys keys) {
+  KeyRange unmasked(KeyRange keys) const {
+    return trim_hidden(args_, head_.sequence(), rows_, row_count_, keys);
+  }
+
+  // Each product prefetches for the other. This one asks for the block's values, and
+  // multiply_values asks for the next block's keys.
+  NOT_INLINED void multiply_keys(KeyRange keys) {
     for (int vector = 0; vector < ceil_div(keys.count(), kLanes); ++vector) {
       Floats products[kRows][kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -95,17 +100,18 @@ class Strip {
   }
 
   // Turns one row's products into weights, and returns how much its output must shrink.
-  Floats to_weights(Floats* scores, Softmax& softmax, const Row& row, Keys keys) const {
+  Floats to_weights(Floats* scores, Softmax& softmax, const Row& row, KeyRange keys) const {
     const int vectors = ceil_div(keys.count(), kLanes);
-    const Keys visible = row.visible.within(keys);
+    const KeyRange visible = row.visible.within(keys);
     const Floats hidden = broadcast(-kInfinity);
     Floats largest = hidden;
     for (int vector = 0; vector < vectors; ++vector) {
       const int first = keys.begin + vector * kLanes;
       const Ints key = first + lane_numbers(kEachLane);
-      Floats score = scores[vector] * args_.scale;
-      if (SOFTCAP) score = soft_cap(score, args_.softcap);
-      if (MASK != MASK_NONE) score = add_bias(score, load_bias(args_, row, first));
+      Floats score = Scoring(args_).score(scores[vector]);
+      if (MASK != MASK_NONE) {
+        score = Scoring::masked(score, load_bias(args_, head_.sequence(), row, first));
+      }
       score = key < visible.begin ? hidden : score;
       scores[vector] = key < visible.end ? score : hidden;
       largest = max(scores[vector], largest);
@@ -120,8 +126,9 @@ class Strip {
     return shrink;
   }
 
-  NOT_INLINED void multiply_values(Keys keys, const Floats* shrink, Partial* partials) const {
+  NOT_INLINED void multiply_values(KeyRange keys, const Floats* shrink, Partial* partials) const {
     constexpr int kWidth = largest_divisor(kValueVectors, kRegisters * 3 / 4 / kRows);
+    const int last_key = head_.sequence().kv_len - 1;
     for (int first = 0; first < kValueVectors; first += kWidth) {
       Floats sums[kRows][kWidth];
       UNROLLED for (int row = 0; row < kRows; ++row) {
@@ -129,7 +136,7 @@ class Strip {
       }
       for (int key = 0; key < keys.count(); ++key) {
         const Element* value = head_.value(keys.begin + key);
-        if (first == 0) prefetch_row<HEAD_DIM>(head_.key(min(keys.end + key, args_.kv_len - 1)));
+        if (first == 0) prefetch_row<HEAD_DIM>(head_.key(min(keys.end + key, last_key)));
         UNROLLED for (int i = 0; i < kWidth; ++i) {
           const Floats values = load_values(value, first + i);
           UNROLLED for (int row = 0; row < kRows; ++row) {
@@ -155,9 +162,10 @@ class Strip {
 
 template <int kRows>
 NOT_INLINED void attend_in_strips(const AttentionArgs& args, int threads) {
-  constexpr int kMaxTasks = 64;         // whose partial results wait to be merged
-  constexpr int kMinKeysPerPart = 128;  // fewer take less time than merging them does
+  constexpr int kMaxTasks = 64;         // bounds the partial results that wait to be merged
+  constexpr int kMinKeysPerPart = 128;  // fewer would not repay the time of merging
   const long long strips = Strip<kRows>::per_head(args) * args.batch * args.kv_heads;
+  // The keys are split until the tasks divide evenly among the threads.
   int parts = 1;
   while (strips * parts % threads && strips * (parts + 1) <= kMaxTasks &&
          (parts + 1) * kMinKeysPerPart <= args.kv_len) {

@@ -6,6 +6,9 @@
 namespace cpu_attention {
 namespace {
 
+// A program may include this kernel, so the shared headers' names must stay inside the namespace.
+#include "common/sequence.h"
+
 #if MASK == MASK_BOOL
 using MaskElement = unsigned char;
 #elif MASK == MASK_BIAS_FP32
@@ -14,20 +17,12 @@ using MaskElement = float;
 using MaskElement = Element;
 #endif
 
-struct Keys {
-  int begin, end;
-
-  int count() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-  Keys within(Keys other) const { return {max(begin, other.begin), min(end, other.end)}; }
-};
-
 struct Row {
   const Element* query;
   const MaskElement* mask;
   Element* output;
-  float* lse;    // or null
-  Keys visible;  // by the band; neither end ever falls from one row to the next
+  float* lse;        // or null
+  KeyRange visible;  // what the band shows; neither end decreases from one row to the next
 };
 
 // The query heads of a group are numbered together, position by position, so that they share each
@@ -36,24 +31,26 @@ class Head {
  public:
   Head(const AttentionArgs& args, long long index)
       : args_(args),
-        batch_(index / args.kv_heads),
+        sequence_(Sequence::dense(args, index / args.kv_heads)),
         kv_head_(index % args.kv_heads),
-        keys_(start<const Element>(args.key, args.key_strides, kv_head_, 0)),
-        values_(start<const Element>(args.value, args.value_strides, kv_head_, 0)),
+        keys_(first_key(args.key, args.key_strides)),
+        values_(first_key(args.value, args.value_strides)),
         key_stride_(args.key_strides.row),
         value_stride_(args.value_strides.row) {}
 
+  // The rows of each KV head, from which the tasks are counted.
   static long long row_count(const AttentionArgs& args) {
     return 1LL * args.q_len * (args.heads / args.kv_heads);
   }
 
+  const Sequence& sequence() const { return sequence_; }
   const Element* key(int index) const { return keys_ + index * key_stride_; }
   const Element* value(int index) const { return values_ + index * value_stride_; }
 
   // Fills `capacity` rows and returns how many are real. The others repeat the last real one.
   int find_rows(long long first, int capacity, Row* rows) const {
     const int group = args_.heads / args_.kv_heads;
-    const int count = min<long long>(capacity, row_count(args_) - first);
+    const int count = min<long long>(capacity, 1LL * sequence_.q_len * group - first);
     int position = first / group, member = first % group;
     for (int index = 0; index < count; ++index) {
       rows[index] = row(kv_head_ * group + member, position);
@@ -64,33 +61,34 @@ class Head {
   }
 
  private:
+  const Element* first_key(const void* tensor, const RowStrides& strides) const {
+    return static_cast<const Element*>(tensor) + sequence_.key_offset(strides, kv_head_, 0);
+  }
+
   template <typename Type, typename Void, typename Strides>
   Type* start(Void* tensor, const Strides& strides, int head, int position) const {
-    return static_cast<Type*>(tensor) + batch_ * strides.batch + head * strides.head +
-           position * strides.row;
+    return static_cast<Type*>(tensor) + sequence_.row_offset(strides, head, position);
   }
 
   Row row(int head, int position) const {
-    const long long number = (batch_ * args_.heads + head) * args_.q_len + position;
     return {start<const Element>(args_.query, args_.query_strides, head, position),
             MASK == MASK_NONE
                 ? nullptr
                 : start<const MaskElement>(args_.mask, args_.mask_strides, head, position),
             start<Element>(args_.output, args_.output_strides, head, position),
-            args_.lse ? args_.lse + number : nullptr,
-            {max(position + args_.band_first, 0),
-             min(position + args_.band_last, args_.kv_len - 1) + 1}};
+            args_.lse ? args_.lse + sequence_.flat_row(args_, head, position) : nullptr,
+            sequence_.keys_seen_by(position)};
   }
 
   const AttentionArgs& args_;
-  const long long batch_;
+  const Sequence sequence_;
   const int kv_head_;
   const Element *const keys_, *const values_;
   const long long key_stride_, value_stride_;
 };
 
-// The keys that the band shows to any of these rows.
-inline Keys visible_to_any(const Row* rows, int count) {
+// The keys that the band shows to any of these rows, which must be in order.
+inline KeyRange visible_to_any(const Row* rows, int count) {
   return {rows[0].visible.begin, rows[count - 1].visible.end};
 }
 

@@ -29,7 +29,7 @@ struct Block {
     return reinterpret_cast<const float*>(values[slot / kPerFactor]);
   }
 
-  void load(const Head& head, Keys range) {
+  void load(const Head& head, KeyRange range) {
     static constexpr Element kZeros[max(HEAD_DIM, V_HEAD_DIM)] = {};
     for (int step = 0; step < round_up(range.count(), TILES) / kPerFactor; ++step) {
       const Element* value_rows[kPerFactor];
@@ -70,7 +70,7 @@ INLINED void multiply(Floats (&sums)[TILES][kVectors], const float* scalars, con
   } while (++step < end);
 }
 
-// scores = scale * K Q^T, for `count` keys. That is a multiple of TILES.
+// scores = scale * K Q^T for `count` keys, which must be a multiple of TILES.
 template <int kVectors>
 NOT_INLINED void multiply_keys(const float* keys, int count, const QueryColumns* queries,
                                float scale, ScoreColumns* scores, Prefetcher& prefetcher) {

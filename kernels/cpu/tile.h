@@ -11,7 +11,7 @@ namespace {
 
 static_assert(TILE_Q % 16 == 0);
 
-// Where a task's rows are.
+// The rows of one task, and the keys that they see.
 struct TileRows {
   static long long per_head(const AttentionArgs& args) {
     return ceil_div(Head::row_count(args), TILE_Q);
@@ -27,12 +27,12 @@ struct TileRows {
         count(head.find_rows((per_head(args) - 1 - task % per_head(args)) * TILE_Q, TILE_Q, rows)),
         visible(visible_to_any(rows, count)) {}
 
-  Keys block_from(int key) const { return visible.within({key, key + NBATCH_FA}); }
+  KeyRange block_from(int key) const { return visible.within({key, key + NBATCH_FA}); }
 
   const Head head;
   Row rows[TILE_Q];
   const int count;
-  const Keys visible;
+  const KeyRange visible;
 };
 
 class Tile {
@@ -43,7 +43,8 @@ class Tile {
   void attend() {
     for (int vector = 0; vector < vectors_; ++vector) start(vector);
     for (int key = own_.visible.begin; key < own_.visible.end; key += NBATCH_FA) {
-      const Keys keys = trim_hidden(args_, own_.rows, own_.count, own_.block_from(key));
+      const KeyRange keys =
+          trim_hidden(args_, sequence(), own_.rows, own_.count, own_.block_from(key));
       if (keys.empty()) continue;
       block_.load(own_.head, keys);
       look_ahead(key + NBATCH_FA);
@@ -58,9 +59,9 @@ class Tile {
  private:
   static constexpr int kVectors = TILE_Q / kLanes;
 
-  // Takes the loaded block into `vectors` vectors of rows.
-  void step(int vector, int vectors, Keys loaded) {
-    Keys keys = visible_to_any(rows_of(vector), vectors * kLanes).within(loaded);
+  // Attends `vectors` vectors of rows, from `vector` on, to the block of keys that is loaded.
+  void step(int vector, int vectors, KeyRange loaded) {
+    KeyRange keys = visible_to_any(rows_of(vector), vectors * kLanes).within(loaded);
     if (keys.empty()) return;
     const int first = (keys.begin - loaded.begin) / TILES * TILES;
     keys.begin = loaded.begin + first;
@@ -68,8 +69,8 @@ class Tile {
 
     Floats shrink[Q_VECTORS];
     with_constant(vectors, [&](auto width) {
-      multiply_keys<width>(block_.keys_from(first), count, queries_ + vector, args_.scale, scores_,
-                           prefetcher_);
+      multiply_keys<width>(block_.keys_from(first), count, queries_ + vector,
+                           Scoring(args_).factor(), scores_, prefetcher_);
     });
     for (int v = 0; v < vectors; ++v) {
       if (SOFTCAP) apply_cap(scores_[v], count);
@@ -83,7 +84,8 @@ class Tile {
     });
   }
 
-  // Lists the next block for prefetching. After the last, it is the next task's first.
+  // Lists what to prefetch during this block: the next block or, during the last, this task's
+  // output and the next task's first inputs.
   void look_ahead(int key) {
     prefetcher_.clear();
     if (key < own_.visible.end) return list_block(own_, own_.block_from(key));
@@ -94,14 +96,15 @@ class Tile {
     list_block(next, next.block_from(next.visible.begin));
   }
 
-  void list_block(const TileRows& tile, Keys keys) {
+  void list_block(const TileRows& tile, KeyRange keys) {
     if (keys.empty()) return;
     for (int key = keys.begin; key < keys.end; ++key) {
       prefetcher_.add(tile.head.key(key), HEAD_DIM);
       prefetcher_.add(tile.head.value(key), V_HEAD_DIM);
     }
     if (MASK == MASK_NONE || args_.mask_strides.key != 1) return;
-    for (int row = 0, rows = distinct_mask_rows(args_, tile.count); row < rows; ++row) {
+    const int rows = distinct_mask_rows(args_, tile.head.sequence(), tile.count);
+    for (int row = 0; row < rows; ++row) {
       prefetcher_.add(tile.rows[row].mask + keys.begin, keys.count());
     }
   }
@@ -122,27 +125,29 @@ class Tile {
   }
 
   void apply_cap(Floats* scores, int count) const {
-    const float cap = args_.softcap;
-    for (int key = 0; key < count; ++key) scores[key] = soft_cap(scores[key], cap);
+    const Scoring scoring(args_);
+    for (int key = 0; key < count; ++key) scores[key] = scoring.capped(scores[key]);
   }
 
-  void apply_mask(Floats* scores, const Row* rows, Keys keys) const {
-    const bool shared = distinct_mask_rows(args_, kLanes) == 1;
+  void apply_mask(Floats* scores, const Row* rows, KeyRange keys) const {
+    const bool shared = distinct_mask_rows(args_, sequence(), kLanes) == 1;
     for (int key = keys.begin; key < keys.end; key += kLanes, scores += kLanes) {
       if (shared) {
-        const Floats bias = load_bias(args_, rows[0], key);
-        for (int n = 0; n < kLanes; ++n) scores[n] = add_bias(scores[n], broadcast(bias[n]));
+        const Floats bias = load_bias(args_, sequence(), rows[0], key);
+        for (int n = 0; n < kLanes; ++n) scores[n] = Scoring::masked(scores[n], broadcast(bias[n]));
       } else {
         Floats square[kLanes];
-        UNROLLED for (int n = 0; n < kLanes; ++n) square[n] = load_bias(args_, rows[n], key);
+        UNROLLED for (int n = 0; n < kLanes; ++n) {
+          square[n] = load_bias(args_, sequence(), rows[n], key);
+        }
         transpose(square);
-        UNROLLED for (int n = 0; n < kLanes; ++n) scores[n] = add_bias(scores[n], square[n]);
+        UNROLLED for (int n = 0; n < kLanes; ++n) scores[n] = Scoring::masked(scores[n], square[n]);
       }
     }
   }
 
-  // Also hides the scores past the last key, which only fill up a register tile.
-  void apply_band(Floats* scores, int vector, Keys keys, int count) const {
+  // Hides the scores outside the band, and those past the last key that only fill a register tile.
+  void apply_band(Floats* scores, int vector, KeyRange keys, int count) const {
     const Ints begins = begins_[vector] - keys.begin;
     const Ints ends = min(ends_[vector], Ints{} + keys.end) - keys.begin;
     const Floats hidden = broadcast(-kInfinity);
@@ -190,6 +195,7 @@ class Tile {
     for (int lane = 0; lane < kLanes; ++lane) *rows[lane].lse = softmax_[vector].log_sum_exp(lane);
   }
 
+  const Sequence& sequence() const { return own_.head.sequence(); }
   const Row* rows_of(int vector) const { return own_.rows + vector * kLanes; }
 
   const AttentionArgs& args_;
