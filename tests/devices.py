@@ -12,12 +12,15 @@ _LIMITS = {
     "sm_75": (64, 64, 1024),
     "sm_80": (163, 164, 2048),
     "sm_86": (99, 100, 1536),
+    "sm_87": (163, 164, 1536),
     "sm_89": (99, 100, 1536),
     "sm_90": (227, 228, 2048),
     "sm_100": (227, 228, 2048),
     "sm_120": (99, 100, 1536),
+    "sm_121": (99, 100, 1536),
     "gfx90a": (64, 64, 2048),
     "gfx942": (64, 64, 2048),
+    "gfx950": (160, 160, 2048),
 }
 _RDNA_LIMITS = (64, 128, 2048)  # a multiprocessor is a pair of compute units
 
@@ -64,3 +67,14 @@ RADEON_8060S = _gpu("AMD Radeon 8060S Graphics", "gfx1151", "wmma", 20, 256, 96,
 RX_9070_XT = _gpu("AMD Radeon RX 9070 XT", "gfx1201", "wmma", 32, 256, 16, 64, 2970, 1258)
 
 GPUS = tuple(value for value in list(globals().values()) if isinstance(value, Device))
+
+# These take the code paths of the cards above, so they are not compiled for or emulated again. The
+# NVIDIA figures are what their owners' deviceQuery prints, and not what the cards can do.
+AGX_ORIN = _gpu("Orin", "sm_87", "mma", 16, 128, 30, 4, 1300, 1300)
+GB10 = _gpu("NVIDIA GB10", "sm_121", "mma", 48, 256, 120, 24, 2418, 8533)
+RTX_4070_LAPTOP = _gpu(
+    "NVIDIA GeForce RTX 4070 Laptop GPU", "sm_89", "mma", 36, 128, 8, 32, 1230, 8001
+)
+MI355X = _gpu("AMD Instinct MI355X", "gfx950", "mfma", 256, 8192, 288, 256, 2400, 2000)
+RX_6700_XT = _gpu("AMD Radeon RX 6700 XT", "gfx1031", "none", 20, 192, 12, 96, 2581, 1000)
+RADEON_780M = _gpu("AMD Radeon 780M", "gfx1103", "wmma", 6, 128, 4, 2, 2700, 2800)

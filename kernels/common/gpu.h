@@ -12,6 +12,8 @@
 
 #if defined(__GFX9__)
 #define MATRIX MATRIX_CDNA
+#elif defined(__gfx1170__) || defined(__gfx1171__) || defined(__gfx1172__)
+#define MATRIX MATRIX_NONE  // these define __GFX11__, but lack its form of WMMA
 #elif defined(__GFX11__)
 #define MATRIX MATRIX_GFX11
 #elif defined(__GFX12__)

@@ -1,5 +1,6 @@
 """NVRTC and hiprtc keep one contract, and neither needs a GPU."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.toolchains import require_compiler
+from tests.devices import GB10, MI355X
+from tests.toolchains import build_with_nvrtc_12, require_compiler
 from tuner.backends import compiler_for
 from tuner.backends.compiler import CompileError, Source
 from tuner.backends.rocm import find_library
+from tuner.core.device import cuda_target
 from tuner.core.errors import TunerError
 from tuner.jit.build import Builder
 
@@ -67,6 +70,40 @@ def test_an_architecture_that_kills_hiprtc_costs_one_error(compile_text):
     with pytest.raises(CompileError):
         compile_text(HUNGRY, "amd", "gfx9999", LIVE="1")
     assert compile_text(HUNGRY, "amd", "gfx1201", LIVE="1").code.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("arch", "target"),
+    [
+        *[(known, known) for known in ("sm_86", "sm_87", "sm_90a", "compute_75")],
+        *[("sm_103", "sm_100"), ("sm_121", "sm_120"), ("sm_130", "compute_120"), ("sm_61", None)],
+    ],
+)
+def test_a_card_gets_the_newest_code_that_it_runs(arch, target):
+    known = [f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 101, 120)]
+    assert cuda_target(arch, known) == target
+
+
+def test_nvrtc_builds_for_a_card_that_is_newer_than_itself(compile_text, tmp_path):
+    assert compile_text(HUNGRY, "nvidia", "sm_129", LIVE="1").resources.static_shared_bytes == 400
+    (tmp_path / "new.cu").write_text(HUNGRY)
+    binary = build_with_nvrtc_12(Source(tmp_path / "new.cu", (("LIVE", "1"),), "nvidia", GB10.arch))
+    assert b"hungry" in binary.code
+
+
+def test_hiprtc_lists_the_architectures_that_it_compiles_for(compile_text):
+    require_compiler("amd")
+    listed = compiler_for("amd").architectures()
+    assert {"gfx90a", "gfx1031", "gfx1201"} <= set(listed)
+    with contextlib.nullcontext() if MI355X.arch in listed else pytest.raises(CompileError):
+        compile_text(HUNGRY, "amd", MI355X.arch, LIVE="1")
+
+
+def test_gfx1170_is_not_given_the_wmma_of_gfx11(compile_text):
+    """It is newer than the compiler here, so its macro is added to a gfx11 target."""
+    text = '#include "common/gpu.h"\nstatic_assert(MATRIX == WANTED);\n' + HUNGRY
+    compile_text(text, "amd", "gfx1151", LIVE="1", WANTED="MATRIX_GFX11")
+    compile_text(text, "amd", "gfx1151", LIVE="1", WANTED="MATRIX_NONE", __gfx1170__="1")
 
 
 def test_hiprtc_reports_its_release_and_never_imports_torch():

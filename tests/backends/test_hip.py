@@ -114,6 +114,7 @@ def test_facts_include_the_infinity_cache_and_paired_compute_units(
 def test_matrix_units_follow_the_architecture():
     known = {gpu.arch: gpu.matrix_units for gpu in GPUS if gpu.vendor == "amd"}
     known |= {"gfx906": "none", "gfx908": "none", "gfx1103": "wmma", "gfx1250": "none"}
+    known |= {"gfx950": "mfma", "gfx1170": "none"}
     assert {arch: hip.matrix_units(arch) for arch in known} == known
 
 

@@ -2,11 +2,12 @@ from tuner.host.machine import amd_cards, script_owner, write_error
 
 
 def test_amd_cards_are_read_from_the_kernel_without_processors_and_small_radeons(tmp_path):
-    for node, version in enumerate([0, 110501, 100306, 90010]):
+    for node, version in enumerate([0, 110501, 100306, 90010, 100301, 100304, 110003]):
         (tmp_path / str(node)).mkdir()
         text = f"simd_count 80\ngfx_target_version {version}\nvendor_id 4098\n"
         (tmp_path / str(node) / "properties").write_text(text)
-    assert [card.arch for card in amd_cards(tmp_path)] == ["gfx1151", "gfx90a"]
+    archs = [card.arch for card in amd_cards(tmp_path)]
+    assert archs == ["gfx1151", "gfx90a", "gfx1031", "gfx1034", "gfx1103"]
 
 
 def test_a_command_is_traced_to_its_package(tmp_path, monkeypatch):

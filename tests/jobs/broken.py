@@ -42,7 +42,7 @@ class Broken(Family):
             Path("broken.toml"),
         )
 
-    def refusal(self, problem, device):
+    def _refusal(self, problem, device):
         return None
 
     def config_refusal(self, variant, config, device):

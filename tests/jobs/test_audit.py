@@ -131,7 +131,7 @@ def test_our_best_is_judged_too_where_pytorch_won(tmp_path):
 @pytest.mark.parametrize(
     ("final", "message"),
     [
-        ({"ours_us": 5.0}, "below the device's floor of 11.26 us"),
+        ({"ours_us": 5.0}, "below the device's floor of 5.63 us"),
         ({"torch_us": 15.0}, "another contender of its final is faster"),
         ({"error": 5e-3}, "error 0.005 is above the tolerance 0.004"),
         ({"error": 0.5, "tolerance": 1.0}, "tolerance 1 is above"),

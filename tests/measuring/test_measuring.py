@@ -35,7 +35,7 @@ def test_a_time_below_the_floor_is_implausible_in_a_trial_and_in_a_final(supervi
     subject.floor_us = 1000 * honest.time_us
     trial = subject.trial(GOOD)
     assert (honest.status, trial.status, trial.time_us) == ("ok", "implausible", None)
-    with pytest.raises(Rejected, match="theoretical peak"):
+    with pytest.raises(Rejected, match="twice its peak"):
         subject.sampler(GOOD)(0.001)
 
 

@@ -59,6 +59,9 @@ class Compiler(Protocol):
     def version(self) -> str:
         """Such as `nvrtc 13.0`. Raises TunerError, with the mend, if the compiler is missing."""
 
+    def architectures(self) -> tuple[str, ...]:
+        """The GPU architectures that it has a back end for; empty where that cannot be told."""
+
     def users_flags(self) -> list[str]:
         """Those that the environment adds to every build. It needs no compiler to answer."""
 

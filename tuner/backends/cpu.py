@@ -80,7 +80,11 @@ class CpuBackend:
         """Timers on the CPU hold none."""
 
     def free_bytes(self) -> int:
-        return 1024 * int(_field("/proc/meminfo", "MemAvailable").split()[0])
+        return available_host_bytes()
+
+
+def available_host_bytes() -> int:
+    return 1024 * int(_field("/proc/meminfo", "MemAvailable").split()[0])
 
 
 def _end_openmp_threads() -> None:

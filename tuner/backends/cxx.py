@@ -41,6 +41,10 @@ def version() -> str:
     return _version(compiler())
 
 
+def architectures() -> tuple[str, ...]:
+    return ()
+
+
 def users_flags() -> list[str]:
     return list(itertools.dropwhile(lambda word: not word.startswith("-"), _chosen()))
 

@@ -39,25 +39,34 @@ class Driver {
   };
 
   // Makes the driver's device current on this thread for as long as it lives.
+  //
+  // A context of that device stays current even if it is not the primary one. Under a green context
+  // stream 0 is that context's own, so a launch from the primary context would leave the partition
+  // and race with the caller's other kernels.
   class Scope {
    public:
-    explicit Scope(const Driver& driver) : driver_(driver) {
+    explicit Scope(const Driver& driver) : driver_(driver), device_(driver.index_) {
       if (driver.hip) {
         driver.get_device_(&device_);
         if (device_ != driver.index_) driver.set_device_(driver.index_);
-      } else {
-        driver.get_context_(&context_);
-        if (context_ != driver.context_) driver.set_context_(driver.context_);
+        return;
       }
+      driver.get_context_(&context_);
+      if (context_ && context_ != driver.context_) driver.get_device_(&device_);
+      if (!context_ || device_ != driver.index_) driver.set_context_(driver.context_);
     }
     ~Scope() {
-      if (driver_.hip && device_ != driver_.index_) driver_.set_device_.address(device_);
-      if (context_ && context_ != driver_.context_) driver_.set_context_.address(context_);
+      if (device_ == driver_.index_) return;
+      if (driver_.hip) {
+        driver_.set_device_.address(device_);
+      } else {
+        driver_.set_context_.address(context_);
+      }
     }
 
    private:
     const Driver& driver_;
-    int device_ = 0;
+    int device_;  // the caller's
     Handle context_ = nullptr;
   };
 
@@ -80,7 +89,7 @@ class Driver {
     find(get_context_, "cuCtxGetCurrent", nullptr);
     find(set_context_, "cuCtxSetCurrent", nullptr);
     find(retain_context_, "cuDevicePrimaryCtxRetain", nullptr);
-    find(get_device_, nullptr, "hipGetDevice");
+    find(get_device_, "cuCtxGetDevice", "hipGetDevice");
     find(set_device_, nullptr, "hipSetDevice");
     find(clear_error_, nullptr, "hipGetLastError");
     if (!hip) retain_context_(&context_, index);

@@ -8,6 +8,7 @@ import torch
 from tuner.backends import launcher
 from tuner.backends.arguments import Arguments
 from tuner.backends.backend import Launcher, Timer
+from tuner.backends.cpu import available_host_bytes
 from tuner.backends.plan import Launch, Plan, TensorMap
 from tuner.core.device import Device
 
@@ -69,6 +70,11 @@ class GpuBackend:
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self._index)
+        # On a Jetson or a GB10 the driver counts the page cache as used, though it gives way. An
+        # integrated Radeon has a share of the memory set aside, so its own figure holds.
+        card = torch.cuda.get_device_properties(self._index)
+        if self.device.vendor == "nvidia" and card.is_integrated:
+            free = available_host_bytes()
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
         held = min(free + torch.cuda.memory_reserved(self._index), allowed)
         return held - torch.cuda.memory_allocated(self._index)

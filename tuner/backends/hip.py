@@ -36,10 +36,13 @@ _INFINITY_CACHE_MB = {
 
 
 def matrix_units(arch: str) -> str:
-    """The matrix instruction that the kernels can use; CDNA1's is not among them."""
+    """The matrix instruction that the kernels can use; CDNA1's is not among them.
+
+    Nor is that of gfx1170 and its kin, which are numbered as gfx11 but lack its form of WMMA.
+    """
     if arch in ("gfx90a", "gfx942", "gfx950"):
         return "mfma"
-    return "wmma" if arch.startswith(("gfx11", "gfx120")) else "none"
+    return "wmma" if arch.startswith(("gfx110", "gfx115", "gfx120")) else "none"
 
 
 def open_gpu(index: int) -> GpuBackend:

@@ -10,7 +10,7 @@ import re
 import subprocess
 
 from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
-from tuner.backends.rocm import loading_order
+from tuner.backends.rocm import find_library, loading_order
 from tuner.core.errors import TunerError
 from tuner.core.interpreter import python_command
 
@@ -23,14 +23,20 @@ number = ctypes.c_int()
 status = runtime.hipRuntimeGetVersion(ctypes.byref(number))
 sys.exit(f"hipRuntimeGetVersion: error {status}") if status else print("version", number.value)
 """
+# comgr holds the compiler itself. Its names are as in amdgcn-amd-amdhsa--gfx90a.
+_PRINT_ARCHITECTURES = """
+import ctypes, sys
+comgr, count, name = ctypes.CDLL(sys.argv[1]), ctypes.c_size_t(), ctypes.c_char_p()
+comgr.amd_comgr_get_isa_count(ctypes.byref(count))
+for index in range(count.value):
+    comgr.amd_comgr_get_isa_name(ctypes.c_size_t(index), ctypes.byref(name))
+    print(name.value.decode())
+"""
 
 
 @functools.cache
 def version() -> str:
-    # In a process of its own: this one may hold an older C++ library than ROCm was built for.
-    libraries = [*loading_order("hiprtc"), *loading_order("amdhip64")]
-    command = [*python_command("-S"), "-c", _PRINT_VERSION, *libraries]
-    answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    answer = _ask(_PRINT_VERSION, *loading_order("hiprtc"), *loading_order("amdhip64"))
     # The exit status is lost where the application ignores SIGCHLD.
     if not (number := re.search(rb"^version (\d+)", answer.stdout, re.MULTILINE)):
         cause = answer.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -38,6 +44,20 @@ def version() -> str:
     major, rest = divmod(int(number[1]), 10_000_000)
     minor, patch = divmod(rest, 100_000)
     return f"hiprtc {major}.{minor}.{patch}"
+
+
+def architectures() -> tuple[str, ...]:
+    try:
+        answer = _ask(_PRINT_ARCHITECTURES, find_library("amd_comgr"))
+    except TunerError:  # hiprtc may find a comgr that we do not
+        return ()
+    return tuple(re.findall(r"gfx\S+", answer.stdout.decode(errors="replace")))
+
+
+def _ask(program: str, *libraries: str) -> subprocess.CompletedProcess[bytes]:
+    """In a process of its own: this one may hold an older C++ library than ROCm was built for."""
+    command = [*python_command("-S"), "-c", program, *libraries]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
 def users_flags() -> list[str]:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
+from tuner.core.device import cuda_target
 from tuner.core.errors import TunerError
 
 
@@ -23,6 +24,12 @@ def version() -> str:
     return f"nvrtc {major}.{minor}"
 
 
+def architectures() -> tuple[str, ...]:
+    from cuda.bindings import nvrtc
+
+    return tuple(f"sm_{number}" for number in nvrtc.nvrtcGetSupportedArchs()[1])
+
+
 def users_flags() -> list[str]:
     return []
 
@@ -35,7 +42,8 @@ def build(source: Source) -> Binary:
         read(program, buffer)
         return bytes(buffer)
 
-    options = [f"--gpu-architecture={source.arch}", "--std=c++17", "--ptxas-options=-v"]
+    target = cuda_target(source.arch, architectures()) or source.arch
+    options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=-v"]
     options += source.flags
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache logs no registers or spills
@@ -47,7 +55,7 @@ def build(source: Source) -> Binary:
         log = raw_log.decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(first_errors(log))
-        if source.arch.startswith("compute_"):
+        if target.startswith("compute_"):
             return Binary(fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), Resources())
         return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), _resources(log))
     finally:

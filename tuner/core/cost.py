@@ -1,8 +1,7 @@
-"""The least work that a problem needs, and the least time that a device can do it in."""
+"""The least work that a problem needs."""
 
 import math
 
-from tuner.core.device import Device
 from tuner.core.problem import Problem
 
 
@@ -38,18 +37,6 @@ def moved_bytes(problem: Problem) -> int:
     keys = min(problem.kv_len, problem.q_len + last) - max(0, first)
     share = visible_pairs(problem) / (problem.q_len * problem.kv_len)
     return _row_bytes(problem, keys) + int(_mask_bytes(problem) * share)
-
-
-def floor_us(problem: Problem, device: Device) -> float | None:
-    """The time at the device's theoretical peaks, or None where neither is known."""
-    if problem.mask == "bool":
-        return None  # a kernel may skip whatever the mask's values hide
-    times = []
-    if peak := device.peak_flops:
-        times.append(flops(problem) / peak)
-    if peak := device.peak_bytes_per_second:
-        times.append(moved_bytes(problem) / peak)
-    return 1e6 * max(times) if times else None
 
 
 def expected_us(problem: Problem, flops_per_second: float, bytes_per_second: float) -> float:

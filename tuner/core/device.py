@@ -1,6 +1,7 @@
 """The facts of a GPU or CPU. Lookup files store them, and kernels are fitted to them."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 VENDORS = ("nvidia", "amd", "cpu")
@@ -16,6 +17,9 @@ _FLOPS_PER_CLOCK = {
     "gfx90a": 1024,
     "gfx942": 2048,
 }
+# The GPUs that share their processor's memory: Jetsons, DRIVE and GB10. Their drivers' figures for
+# that memory mean little. Those of an AGX Orin come to 42 GB/s, and it has 205.
+_INTEGRATED_SMS = (53, 62, 72, 87, 88, 101, 110, 121)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,22 @@ class Device:
     @property
     def peak_bytes_per_second(self) -> float | None:
         # Only NVIDIA's reported memory clock always stands for two transfers a tick.
-        if self.vendor != "nvidia":
+        if self.vendor != "nvidia" or self.sm in _INTEGRATED_SMS:
             return None
         return 2 * self.memory_clock_mhz * 1e6 * self.memory_bus_bits / 8 or None
+
+
+def cuda_target(arch: str, known: Collection[str]) -> str | None:
+    """What a compiler that has only the `known` architectures can build for a card of this one.
+
+    Machine code runs on the later cards of its generation, and PTX on all later cards.
+    """
+    if not re.fullmatch(r"sm_\d+", arch):  # PTX already, or code for one architecture only
+        return arch
+    sm = int(arch.removeprefix("sm_"))
+    numbers = {int(name.removeprefix("sm_")) for name in known}
+    # Machine code for an integrated GPU, such as sm_101's, is not meant for any other.
+    numbers -= set(_INTEGRATED_SMS) - {sm}
+    if not (nearest := max((number for number in numbers if number <= sm), default=0)):
+        return None
+    return f"sm_{nearest}" if nearest // 10 == sm // 10 else f"compute_{nearest}"

@@ -5,12 +5,16 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tuner.core.device import cuda_target
 from tuner.host.machine import Card, Hardware, Machine
 
 DEFAULT_BUILD = "cu130"  # what a plain `pip install torch` brings
 _OLDEST_SM = 50
 _OLDEST_SM_OF_CUDA_13 = 75
-_ROCM_BUILD = "rocm7.2"
+_ROCM_VERSION = (7, 2)
+_ROCM_BUILD = "rocm{}.{}".format(*_ROCM_VERSION)
+# A Radeon runs the code of its generation's first card if HSA_OVERRIDE_GFX_VERSION names that one.
+_OVERRIDES = {"gfx103": ("gfx1030", "10.3.0"), "gfx110": ("gfx1100", "11.0.0")}
 # What tuning the default workload takes; that of a CPU is smaller.
 _GPU_NEED_BYTES, _CPU_NEED_BYTES = 3 * 10**9, 10**9
 
@@ -35,7 +39,9 @@ def diagnose(machine: Machine) -> list[Fault]:
     if error := machine.compiler_errors.get("cpu"):
         problem, _, mend = error.partition("; ")
         faults.append(Fault(problem, mend, stops="cpu"))
-    return [*faults, *_warnings(machine)]
+    stopped = {fault.stops for fault in faults}
+    usable = [card for name, card in machine.cards.items() if name not in stopped]
+    return [*faults, *_older_targets(machine, usable), *_warnings(machine)]
 
 
 def memory_fault(device: str, free_bytes: int) -> Fault | None:
@@ -73,13 +79,41 @@ def build_for(card: Card, hardware: Hardware) -> str | None:
 
 def build_mend(card: Card, hardware: Hardware, python: str) -> str:
     if build := build_for(card, hardware):
-        return (
-            f"install the build for this card: {shlex.quote(python)} -m pip install "
-            f"--force-reinstall torch --index-url https://download.pytorch.org/whl/{build}"
+        command = (
+            f"{shlex.quote(python)} -m pip install --force-reinstall torch "
+            f"--index-url https://download.pytorch.org/whl/{build}"
         )
+        if card.arch.startswith("gfx103") and card.arch != "gfx1030":  # no wheel has their code
+            return f"{_override_mend('gfx1030', '10.3.0')}, and install the ROCm build: {command}"
+        return f"install the build for this card: {command}"
     if card.sm < _OLDEST_SM:
         return "no PyTorch build runs on so old a card, so use a newer one"
     return "update the NVIDIA driver to release 580 or later"
+
+
+def _override_mend(arch: str, version: str) -> str:
+    return f"run `export HSA_OVERRIDE_GFX_VERSION={version}`, so that it takes the code for {arch}"
+
+
+def _rocm_mend(machine: Machine, card: Card) -> str:
+    """For a card that the installed ROCm build of PyTorch, or its compiler, has no code for."""
+    arch, version = _OVERRIDES.get(card.arch[:-1], ("", ""))
+    if card.arch != arch and arch in machine.torch.archs:
+        # The variable acts on every card, and one of another generation would crash.
+        if all(other.arch[:-1] == card.arch[:-1] for other in machine.cards.values()):
+            return _override_mend(arch, version)
+        return f"use another card, or hide the others and {_override_mend(arch, version)}"
+    installed = re.search(r"rocm(\d+)\.(\d+)", machine.torch.version)
+    if installed and tuple(map(int, installed.groups())) >= _ROCM_VERSION:
+        return f"install a PyTorch that AMD's ROCm documentation lists for {card.arch}"
+    return build_mend(card, machine.hardware, machine.python)
+
+
+def _compiler_target(machine: Machine, card: Card) -> str | None:
+    """What this machine's compiler builds for the card, or None if it can build nothing."""
+    if not machine.compiler_archs or card.arch in machine.compiler_archs:
+        return card.arch
+    return cuda_target(card.arch, machine.compiler_archs) if card.vendor == "nvidia" else None
 
 
 def _card_faults(machine: Machine, card: Card) -> Iterator[tuple[str, str]]:
@@ -96,12 +130,12 @@ def _card_faults(machine: Machine, card: Card) -> Iterator[tuple[str, str]]:
             f"{torch.version} needs CUDA {torch.cuda_major}",
             f"update the driver, or {mend}" if either else mend,
         )
-    nvrtc = re.match(r"nvrtc (\d+)", machine.compilers.get(card.vendor, ""))
-    if nvrtc and int(nvrtc[1]) >= 13 and card.sm < _OLDEST_SM_OF_CUDA_13:
-        yield f"NVRTC {nvrtc[1]} cannot compile for {which}", mend
+    lacking = _rocm_mend(machine, card) if card.vendor == "amd" else mend
+    if _compiler_target(machine, card) is None:
+        yield f"{machine.compilers[card.vendor]} cannot compile for {which}", lacking
     if torch.archs and not any(_runs_on(built, card) for built in torch.archs):
         built = " ".join(torch.archs)
-        yield f"PyTorch {torch.version} has no code for {which}, only for {built}", mend
+        yield f"PyTorch {torch.version} has no code for {which}, only for {built}", lacking
     if error := machine.compiler_errors.get(card.vendor):
         yield error.rpartition("; ")[0] or error, mend
     if not torch.cards:
@@ -125,6 +159,16 @@ def _runs_on(built: str, card: Card) -> bool:
     if built.endswith("-generic"):  # as in gfx11-generic and gfx10-3-generic
         return card.arch.startswith(built.removesuffix("-generic").replace("-", ""))
     return built.partition(":")[0] == card.arch
+
+
+def _older_targets(machine: Machine, cards: list[Card]) -> Iterator[Fault]:
+    for card in dict.fromkeys(cards):
+        if (target := _compiler_target(machine, card)) != card.arch:
+            yield Fault(
+                f"{machine.compilers[card.vendor]} does not know the {card.name} ({card.arch}), so "
+                f"kernels are built for {target}, which it runs too",
+                "install a PyTorch for a newer CUDA to compile them for the card itself",
+            )
 
 
 def _warnings(machine: Machine) -> Iterator[Fault]:

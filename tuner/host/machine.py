@@ -15,8 +15,9 @@ from tuner.core.errors import TunerError
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _NO_DEVICE = 100  # of CUresult
 _CAPABILITY = (75, 76)  # of CUdevice_attribute: the major and the minor number
-# Many processors hold a small Radeon that PyTorch's ROCm wheels leave out. That is no fault.
-_ROCM_WHEEL_ARCHS = re.compile("gfx(908|90a|942|950|1030|110[012]|115[01]|120[01])")
+# The cards that PyTorch's ROCm wheels have code for, and the RX 6700, 6600 and 6500, which run the
+# RX 6800's. Many processors hold a smaller Radeon, and it is no fault that PyTorch cannot use that.
+_USABLE_AMD_ARCHS = re.compile("gfx(908|90a|942|950|103[0124]|110[0-3]|115[01]|120[01])")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Machine:
     torch: Torch
     compilers: Mapping[str, str] = field(default_factory=dict)  # versions, by vendor
     compiler_errors: Mapping[str, str] = field(default_factory=dict)
+    compiler_archs: tuple[str, ...] = ()  # of the compiler for PyTorch's GPUs; empty if unknown
     tune_owner: str | None = None  # the package whose `tune` the shell finds first
     cache: str = ""
     cache_error: str | None = None
@@ -83,6 +85,7 @@ def examine() -> Machine:
         torch=torch,
         compilers=compilers,
         compiler_errors=errors,
+        compiler_archs=() if torch.vendor in errors else compiler_for(torch.vendor).architectures(),
         tune_owner=script_owner("tune"),
         cache=str(cache_folder()),
         cache_error=write_error(cache_folder()),
@@ -129,7 +132,7 @@ def amd_cards(nodes: Path) -> tuple[Card, ...]:
             continue
         number = int(found[1]) if found else 0
         arch = f"gfx{number // 10000}{number // 100 % 100:x}{number % 100:x}"
-        if _ROCM_WHEEL_ARCHS.fullmatch(arch):
+        if _USABLE_AMD_ARCHS.fullmatch(arch):
             cards.append(Card("amd", "AMD GPU", arch))
     return tuple(cards)
 

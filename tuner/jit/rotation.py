@@ -3,20 +3,10 @@
 import functools
 
 from tuner.backends.backend import Backend, Timer
-from tuner.core.cost import tensor_bytes
-from tuner.core.device import Device
 from tuner.core.inputs import random_inputs
-from tuner.core.problem import Problem, ceil_div
+from tuner.core.problem import Problem
+from tuner.core.rotation import set_count
 from tuner.jit.kernel import Attend
-
-_CACHES_TO_FILL = 3  # a cache that is only just exceeded still serves a good share of the reads
-_MAX_GPU_SETS = 256
-_MAX_CPU_SETS = 4  # a model's activations do stay in a CPU's cache
-
-
-def set_count(problem: Problem, device: Device) -> int:
-    needed = ceil_div(_CACHES_TO_FILL * device.cache_bytes, tensor_bytes(problem))
-    return max(1, min(needed, _MAX_CPU_SETS if device.vendor == "cpu" else _MAX_GPU_SETS))
 
 
 class Rotation:

@@ -8,12 +8,13 @@ from dataclasses import replace
 from tuner.backends.backend import Backend
 from tuner.core.cost import expected_us, tensor_bytes
 from tuner.core.problem import Problem
+from tuner.core.rotation import set_count
 from tuner.families.family import Family
 from tuner.jit.baselines import FUSED, UNFUSED, baseline
 from tuner.jit.cases import Case, awkward_cases, real_cases
 from tuner.jit.check import WROTE_OUTSIDE, Verdict, awkward_cases_for, check, remember_pass
 from tuner.jit.kernel import Attend, Kernel
-from tuner.jit.rotation import Rotation, set_count
+from tuner.jit.rotation import Rotation
 from tuner.measuring.messages import Built, Outcome
 from tuner.measuring.probes import eager_timer, extra_bytes
 from tuner.measuring.timing import AnchoredTimer, Meter, Watchdog

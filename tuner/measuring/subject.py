@@ -9,8 +9,8 @@ from typing import Any
 from tuner.backends.compiler import Binary, CompileError
 from tuner.backends.plan import Plan
 from tuner.core.config import Config
-from tuner.core.cost import floor_us
 from tuner.core.errors import UsageError
+from tuner.core.floor import floor_us
 from tuner.core.problem import Problem
 from tuner.families.family import Family
 from tuner.measuring.messages import POWER_LIMITED, Built, Loading, Outcome
@@ -47,7 +47,9 @@ class AttentionSubject(Subject):
         self.floor_us = floor_us(problem, self._device)
 
     def load(self) -> Loading:
-        return self._supervisor.load(self._problem, self._families)
+        loading = self._supervisor.load(self._problem, self._families)
+        self.floor_us = floor_us(self._problem, self._device, loading.ceilings)
+        return loading
 
     def hindrances(self) -> list[str]:
         """What is holding the device back; ask straight after timing."""
@@ -134,6 +136,6 @@ class AttentionSubject(Subject):
 
     def _plausible(self, time_us: float) -> float:
         if time_us <= (self.floor_us or 0.0):
-            floor = f"{self.floor_us or 0:.3g} us that the device needs at its theoretical peak"
+            floor = f"{self.floor_us or 0:.3g} us that the device needs at twice its peak speed"
             raise Rejected("implausible", f"{time_us:.3g} us is below the {floor}")
         return time_us

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.core.cost import floor_us
 from tuner.core.device import Device
 from tuner.core.errors import UsageError
+from tuner.core.floor import floor_us
 from tuner.core.paths import results_folder, shipped
 from tuner.core.problem import Problem
 from tuner.jobs.lookups.places import expand, run_folder
@@ -16,7 +16,7 @@ from tuner.jobs.lookups.standing import standing
 from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
 from tuner.store.lookup import Choice, Entry, read_lookup
-from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
+from tuner.store.records import TORCH, Candidate, Ceilings, Contender, Final, Manifest
 from tuner.store.run import read_run
 
 _FEWEST_SAMPLES = 3
@@ -71,6 +71,7 @@ def _audit_file(path: Path) -> FileAudit:
     read = functools.cache(_evidence)
     for entry in lookup.entries:
         name = str(entry.problem)
+        floor = floor_us(entry.problem, lookup.device, _ceilings(path, entry, read)) or 0
         for label, choice in zip(("", "own: "), entry.choices, strict=False):
             found = standing(choice, entry.problem, lookup.device, compilers=False)
             if found.state == "stale":
@@ -80,18 +81,27 @@ def _audit_file(path: Path) -> FileAudit:
                 faults.append(Finding(name, f"{label}{choice.kernel} {reason}"))
             elif found.state == "skipped":
                 faults.append(Finding(name, f"{label}{choice.kernel} cannot run: {found.reason}"))
-            limits = _limit_faults(choice, entry.problem, lookup.device)
+            limits = _limit_faults(choice, entry.problem, floor)
             faults += [Finding(name, label + fault) for fault in limits]
         faults += [Finding(name, fault) for fault in _run_faults(path, entry, lookup.device, read)]
     return FileAudit(path, len(lookup.entries), tuple(faults), tuple(warnings))
 
 
-def _limit_faults(choice: Choice, problem: Problem, device: Device) -> Iterator[str]:
+def _ceilings(
+    path: Path, entry: Entry, read: Callable[[Path], _Evidence | UsageError]
+) -> Ceilings | None:
+    """What the device was measured to do in the entry's run, if that can be read."""
+    run = (folder := run_folder(path, entry)) and read(folder)
+    final = run.finals.get(entry.problem) if isinstance(run, _Evidence) else None
+    return final.ceilings if final else None
+
+
+def _limit_faults(choice: Choice, problem: Problem, floor: float) -> Iterator[str]:
     if choice.error > choice.tolerance:
         yield f"error {choice.error:.3g} is above the tolerance {choice.tolerance:.3g}"
     if choice.tolerance > (loosest := problem.element.loosest_tolerance):
         yield f"tolerance {choice.tolerance:.3g} is above the {loosest} that {problem.dtype} needs"
-    if choice.time_us <= (floor := floor_us(problem, device) or 0):
+    if choice.time_us <= floor:
         yield f"{choice.time_us:.4g} us is below the device's floor of {floor:.4g} us"
 
 
