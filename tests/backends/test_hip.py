@@ -23,6 +23,7 @@ from tuner.backends.plan import Launch, Plan, TensorMap
 from tuner.backends.rocm import find_library
 from tuner.core.paths import shipped
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 from tuner.jit.build import build
 
 STREAM = 0x5EA
@@ -150,9 +151,33 @@ def test_a_launch_arrives_whole_on_its_own_device(stand_in, radeon, radeon_code)
 
 def test_the_timer_reports_the_mean_of_a_call(stand_in, radeon, radeon_code):
     launcher = radeon.prepare(radeon.load(radeon_code), Plan((FIRST, SECOND)), ARGUMENTS)
-    timer = radeon.timer([functools.partial(launcher, *POINTERS, STREAM)] * 3)
+    timer = radeon.timer(
+        [functools.partial(launcher, *POINTERS, STREAM)] * 3, TimingMethod.BACK_TO_BACK
+    )
     assert [timer(1), timer(4)] == pytest.approx([2 * LAUNCH_US] * 2)
     assert len(launches(stand_in)) == (1 + 4 + 2) * 3 * 2  # each timing starts with an untimed pass
+
+
+def test_each_call_follows_a_spacer_whose_shortest_time_is_taken_off(stand_in, radeon, radeon_code):
+    def launching(*plan):
+        launcher = radeon.prepare(radeon.load(radeon_code), Plan(plan), ARGUMENTS)
+        return functools.partial(launcher, *POINTERS, STREAM)
+
+    call, spacer, spacer_launches = launching(FIRST, FIRST, FIRST), launching(SECOND), 2
+    radeon._spacer = lambda: [spacer() for _ in range(spacer_launches)]
+    early = radeon.timer([call] * 2, TimingMethod.BEHIND_KERNEL)
+    spacer_launches = 1  # the card has reached its full clock
+    late = radeon.timer([call] * 2, TimingMethod.BEHIND_KERNEL)
+    launches(stand_in)
+    assert [early(1), late(4)] == pytest.approx([3 * LAUNCH_US] * 2)
+    order = [launch["entry"] for launch in launches(stand_in)]
+    assert order == ["second", "first", "first", "first"] * 2 * (2 + 5)
+
+    assert radeon.timer([lambda: None], TimingMethod.BEHIND_KERNEL)(1) == LAUNCH_US / 2
+    spacer_launches = 4  # another process is using the card
+    radeon.timer([call], TimingMethod.BEHIND_KERNEL)
+    assert radeon.spacer_us == pytest.approx(LAUNCH_US)
+    launches(stand_in)
 
 
 def test_resident_blocks_follow_threads_and_shared_memory(radeon, radeon_code):

@@ -82,7 +82,7 @@ class Emulator:
     def synchronize(self):
         """A launch returns only when it is done."""
 
-    def timer(self, calls):
+    def timer(self, calls, method):
         raise NotImplementedError("an emulated time says nothing of the GPU")
 
     def resident_blocks(self, module, launch):

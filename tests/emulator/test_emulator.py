@@ -13,6 +13,7 @@ from tuner.backends.arguments import Arguments
 from tuner.backends.compiler import Source
 from tuner.backends.plan import Launch, Plan
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 
 THREADS = list(range(128))
 SHARED_BYTES = 4096
@@ -91,4 +92,4 @@ def test_a_layout_covers_its_matrices(name):
 
 def test_the_emulator_refuses_to_time():
     with pytest.raises(NotImplementedError, match="emulated time"):
-        Emulator(A100).timer([])
+        Emulator(A100).timer([], TimingMethod.BEHIND_KERNEL)

@@ -6,7 +6,9 @@ import pytest
 
 from tests.devices import H100, H200
 from tests.jobs.lookups import CHESS, tune, tune_json, write
+from tests.report import runs
 from tuner.core.config import Config
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
 from tuner.families import built_in
 from tuner.jobs.tune.entries import entry_of
@@ -38,6 +40,7 @@ def contribute(
     source_hash=None,
     role="best",
     searched="simt",
+    change=lambda final: final,
     **trial,
 ):
     """Writes a run whose final has our kernel and PyTorch's, and returns its entry."""
@@ -56,6 +59,7 @@ def contribute(
         baseline=1,
         noise=measured.noise,
     )
+    final = change(final)
     manifest = Manifest(
         **dict.fromkeys(("id", "started", "command", "request", "effort"), "r1"),
         seed=0,
@@ -81,6 +85,24 @@ def test_an_honest_file_passes_and_so_does_its_merged_copy(tmp_path, final):
     assert "passed (entries: 1, faults: 0, warnings: 0)" in tune("show", "--check", path).stdout
     tune("merge", path, "--out", tmp_path / "results")
     assert tune_json("show", "--check", tmp_path / "results")["files"][0]["entries"] == 1
+
+
+def test_an_entry_cannot_claim_another_method_or_a_quieter_machine_than_its_run(tmp_path):
+    entry = contribute(tmp_path, change=lambda final: replace(final, noisy=True))
+    assert "Warning" in tune("show", "--check", write(tmp_path / "a.json", H100, entry)).stdout
+    assert "`noisy` is not" in faults(tmp_path, replace(entry, noisy=False))
+    assert "its run was not" in faults(tmp_path, replace(entry, timing=TimingMethod.BEHIND_KERNEL))
+
+
+def test_at_the_power_limit_the_sustained_samples_bear_out_the_entry(tmp_path):
+    def lost(final):
+        return runs.at_sustained_power(final, 33.0, 31.0)
+
+    entry = contribute(tmp_path, change=lost)
+    assert (entry.kernel, entry.time_us, entry.own.time_us) == ("torch", 31.0, 33.0)
+    assert "passed" in tune("show", "--check", write(tmp_path / "a.json", H100, entry)).stdout
+    forged = contribute(tmp_path, change=lambda final: replace(lost(final), winner=3))
+    assert "another contender of its final is faster" in faults(tmp_path, forged)
 
 
 def test_the_default_is_the_users_folder(results):

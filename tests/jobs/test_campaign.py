@@ -13,6 +13,7 @@ from tuner.core.cost import flops
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.paths import shipped
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row, read_workload
 from tuner.families import built_in, built_ins
 from tuner.jobs.tune import publisher, tuning
@@ -73,6 +74,42 @@ def test_an_entry_that_no_longer_holds_is_replaced(result, options):
     finish(final())
     later = finish(result, **options)
     assert [entry.run for entry in read_lookup(later.lookup).entries] == [later.manifest.id]
+
+
+def as_released(path):
+    """Its entries were timed back to back, by another run."""
+    lookup = read_lookup(path)
+    released = {"timing": TimingMethod.BACK_TO_BACK, "run": "20200101-000000-abcdef"}
+    update_lookup(path, H100, [replace(entry, **released) for entry in lookup.entries])
+
+
+def test_an_entry_timed_back_to_back_is_not_confirmed_but_replaced():
+    as_released(path := finish(final()).lookup)
+    finish(final())
+    assert [entry.timing for entry in read_lookup(path).entries] == [TimingMethod.BEHIND_KERNEL]
+
+
+def test_a_shorter_time_by_the_other_method_does_not_outrank_a_run():
+    ours = campaign()
+    as_released(finish(final(OTHER, time_us=5), workload="lc0").lookup)
+    assert stored(finish_rows(ours, [Row(PROBLEM)])) == [OURS]
+
+
+def test_a_run_timed_back_to_back_is_not_resumed_by_the_other_method():
+    held = campaign()
+    held.manifest = replace(held.manifest, timing=TimingMethod.BACK_TO_BACK)
+    with held.open(), pytest.raises(UsageError, match=r"timing method \(it was back to back"):
+        campaign(resume=True)
+
+
+def test_a_noisy_entry_is_marked_until_a_quiet_run_confirms_it():
+    def stored_after(result):
+        (entry,) = read_lookup(finish(result).lookup).entries
+        return entry.noisy, entry.time_us
+
+    assert stored_after(replace(final(time_us=11), noisy=True)) == (True, 11)
+    assert stored_after(final()) == (False, 10)
+    assert stored_after(replace(final(time_us=30, cudnn_us=90), noisy=True)) == (False, 10)
 
 
 def test_when_pytorch_wins_both_it_and_our_best_enter_the_next_final():

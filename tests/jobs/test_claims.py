@@ -1,19 +1,21 @@
 """Verdicts on claims, with figures made up to lie on either side of the margin."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 
+from tests.jobs import lookups
 from tests.report import runs
 from tuner.core.config import Config
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
 from tuner.jobs.reproduce.claims import MARGIN, Comparison, Figure, fault, judge
 from tuner.jobs.reproduce.originals import read_original
 from tuner.jobs.reproduce.reproduction import measure_claims
-from tuner.measuring.messages import POWER_LIMITED
 from tuner.search.effort import FULL
 from tuner.search.subject import Subject
-from tuner.store.records import Trial
+from tuner.store.hindrances import Hindrance
+from tuner.store.lookup import store_entries
 
 ROW = parse_shape("batch=2,heads=8,q_len=1000,head_dim=64")
 
@@ -70,8 +72,7 @@ class PowerLimitedCard(Subject):
         self.checked, self.slowdown = {c.candidate: c for c in final.contenders}, slowdown
 
     def trial(self, candidate):
-        found = self.checked[candidate]
-        return Trial(**{field.name: getattr(found, field.name) for field in fields(Trial)})
+        return self.checked[candidate].trial
 
     def sampler(self, candidate):
         time_us = self.checked[candidate].value
@@ -79,21 +80,57 @@ class PowerLimitedCard(Subject):
             return lambda seconds: time_us
         return lambda seconds: self.slowdown * time_us / (1.1 if seconds < 0.1 else 1)
 
-    def settling_s(self):
-        return 0.12
+    def sustained_sample_s(self):
+        return 0.2
 
 
 @pytest.mark.parametrize(
     ("rounds", "slowdown", "verdict"),
-    [(FULL.settled_rounds, 1, "holds"), (FULL.settled_rounds, 1.12, "slower"), (12, 1.1, "holds")],
+    [(6, 1, "holds"), (6, 1.12, "slower"), (12, 1.1, "holds")],
 )
-def test_a_claim_is_measured_on_samples_as_long_as_its_own(tmp_path, rounds, slowdown, verdict):
+def test_a_released_claim_is_measured_on_samples_as_long_as_its_own(
+    tmp_path, rounds, slowdown, verdict
+):
     trials, final = runs.shape(ROW, 10, 15)
     contenders = tuple(replace(c, samples=c.samples[:1] * rounds) for c in final.contenders)
-    final = replace(final, contenders=contenders, notes=(POWER_LIMITED,))
+    final = replace(
+        final, contenders=contenders, notes=("the GPU was throttled by its power limit",)
+    )
     stated = read_original(runs.write(tmp_path, [ROW], [(trials, final)])).claims
     (found,) = measure_claims(PowerLimitedCard(final, slowdown), stated, FULL, lambda: MARGIN)
     assert found.verdict == verdict
+
+
+@pytest.mark.parametrize(("slowdown", "verdict"), [(1, "holds"), (1.12, "slower")])
+def test_a_claim_at_sustained_power_is_measured_on_long_samples(tmp_path, slowdown, verdict):
+    trials, final = runs.shape(ROW, 9, 15)
+    final = runs.at_sustained_power(final, 10, 15)
+    stated = read_original(runs.write(tmp_path, [ROW], [(trials, final)])).claims
+    (found,) = measure_claims(PowerLimitedCard(final, slowdown), stated, FULL, lambda: MARGIN)
+    assert (found.claimed_speed_up, found.verdict) == (1.5, verdict)
+
+
+@pytest.mark.parametrize("timing", TimingMethod)
+def test_a_claim_keeps_the_method_of_its_run_or_entry(tmp_path, timing):
+    run = runs.write(tmp_path / "run", [ROW], [runs.shape(ROW, 10, 15)], timing=timing)
+    lookup = store_entries(tmp_path, runs.H100, [replace(lookups.entry(), timing=timing)])
+    assert [c.timing for path in (run, lookup) for c in read_original(path).claims] == [timing] * 2
+
+
+@pytest.mark.parametrize(
+    ("recorded", "was_busy"),
+    [
+        ({"hindrances": (Hindrance.GPU_BUSY,)}, True),
+        ({"hindrances": (Hindrance.POWER_LIMIT,)}, False),
+        ({"notes": ("the GPU was 87% busy before tuning began",)}, True),
+        ({"notes": ("the CPU was busy with other work",)}, True),
+        ({"notes": ("the GPU was throttled by its temperature",)}, False),
+    ],
+)
+def test_a_run_says_whether_other_work_disturbed_it(tmp_path, recorded, was_busy):
+    trials, final = runs.shape(ROW, 10, 15)
+    folder = runs.write(tmp_path, [ROW], [(trials, replace(final, **recorded))])
+    assert [claim.was_busy for claim in read_original(folder).claims] == [was_busy]
 
 
 def test_only_what_differs_is_listed(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.devices import H100, H200
 from tests.jobs.lookups import CHESS, choice, entry, tune, tune_json, write
+from tuner.core.timing import TimingMethod
 from tuner.store.lookup import read_lookup
 
 OTHER = CHESS.replace("batch=64", "batch=8")
@@ -34,6 +35,16 @@ def test_the_rule(tmp_path, first, second, winner):
     tune("merge", b, "--out", a)
     for path in (tmp_path / "c.json", a):
         assert [kept.run for kept in read_lookup(path).entries] == [winner]
+
+
+@pytest.mark.parametrize("better", [{"timing": TimingMethod.BEHIND_KERNEL}, {"noisy": False}])
+def test_the_better_evidence_wins_whatever_the_times(tmp_path, better):
+    worse = replace(entry(time_us=10.0), noisy=True)
+    a = write(tmp_path / "a.json", H100, worse)
+    b = write(tmp_path / "b.json", H100, replace(entry(), **{"noisy": True} | better))
+    for order in ((a, b), (b, a)):
+        tune("merge", *order, "--out", out := tmp_path / f"{order[0].stem}-first.json")
+        assert [kept.time_us for kept in read_lookup(out).entries] == [100.0]
 
 
 def test_a_folder_gets_every_problem_and_the_runs(tmp_path, results):

@@ -6,6 +6,7 @@ import torch
 from tests.devices import H100, H200
 from tests.jobs.lookups import CHESS, HOSTILE, choice, entry, tune, tune_json, write
 from tuner.backends import cxx, open_backend
+from tuner.core.timing import TimingMethod
 
 
 def shape(batch):
@@ -61,6 +62,16 @@ def test_names_stay_text_in_the_terminal(tmp_path):
     for result in outputs:
         assert "[red]x[/]" in result.output and "\\x1b[2J\\n#error" in result.output
         assert "\n#error" not in result.output
+
+
+def test_times_by_different_methods_are_not_compared(tmp_path):
+    old = write(tmp_path / "old.json", H100, entry())
+    behind = replace(entry(time_us=130.0), timing=TimingMethod.BEHIND_KERNEL, noisy=True)
+    new = write(tmp_path / "new.json", H100, behind)
+    (change,) = tune_json("show", "--diff", old, new)["changes"]
+    assert (change["verdict"], change["speed_up"]) == ("not comparable", None)
+    listed = tune("show", new).stdout
+    assert "timed behind a small kernel: 1" in listed and "noisy" in listed
 
 
 def test_a_difference_inside_the_noise_is_not_called_a_change(tmp_path):

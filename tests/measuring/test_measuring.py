@@ -2,12 +2,15 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.jobs.broken import SHAPE, Broken
+from tuner.backends import open_backend
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
 from tuner.measuring.subject import AttentionSubject, pytorch
 from tuner.measuring.supervisor import Supervisor
-from tuner.measuring.timing import AnchoredTimer, Meter
+from tuner.measuring.timing import SUSTAINED_SAMPLE_S, AnchoredTimer, Meter
 from tuner.search.subject import Rejected
 from tuner.store.records import Candidate
 
@@ -45,6 +48,29 @@ def test_unfused_attention_running_out_of_memory_is_a_result(supervisor):
     trial = subject.trial(pytorch("unfused"))
     assert trial.status == "does_not_fit"
     assert trial.reason.startswith("out of memory: it needs 1,100 GB")
+
+
+@pytest.mark.parametrize(("seconds", "untimed_us"), [(0.012, 4000), (SUSTAINED_SAMPLE_S, 100_000)])
+def test_a_sustained_sample_leaves_the_card_time_to_find_its_clock(seconds, untimed_us):
+    repeats, no_watchdog = [], SimpleNamespace(feed=lambda _: None)
+    Meter(lambda count: repeats.append(count) or 100, 1, 100, no_watchdog).sample(seconds)
+    assert [100 * count for count in repeats] == [untimed_us, 1e6 * seconds - untimed_us]
+
+
+def test_a_cpu_refuses_to_claim_that_it_timed_behind_a_kernel():
+    with pytest.raises(ValueError, match="behind a small kernel"):
+        open_backend("cpu").timer([], TimingMethod.BEHIND_KERNEL)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_spacer_runs_before_each_call():
+    backend = open_backend("cuda:0")
+    calls = torch.ones(1, device="cuda:0").add_(-1)
+    timer = backend.timer([lambda: calls.add_(1)] * 3, TimingMethod.BEHIND_KERNEL)
+    sign = float(backend._spacer()[0])
+    assert timer(2) >= backend.spacer_us / 2 > 0
+    assert float(calls) == 9  # an untimed pass and two timed ones
+    assert float(backend._spacer()[0]) == sign  # it has been negated ten times
 
 
 def test_screening_ranks_by_ratios_when_the_device_slows_down():

@@ -83,6 +83,21 @@ def shape(row, time_us, pytorch_us, *, kernel="mma", unfused_us=None, trials=40)
     return searched, final
 
 
+def at_sustained_power(final, time_us, pytorch_us):
+    """The final, with our best config and PyTorch timed again on long samples."""
+    timed = zip((final.own, final.baseline), (time_us, pytorch_us), strict=True)
+    again = [contender(final.at(p).trial.with_value(us), "sustained") for p, us in timed]
+    first = len(final.contenders)
+    return replace(
+        final,
+        contenders=(*final.contenders, *again),
+        winner=first + (pytorch_us < time_us),
+        own=first,
+        baseline=first + 1,
+        sustained_speedup=pytorch_us / time_us,
+    )
+
+
 def write(folder, rows, records, **facts):
     """`records` has the trials and the final, or None, of each problem."""
     facts = {

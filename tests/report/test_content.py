@@ -139,12 +139,22 @@ def test_where_pytorch_wins_everything_the_answer_says_so(tmp_path):
     assert answer.startswith("PyTorch stays") and "0.80" in answer
 
 
-def test_at_the_power_limit_the_sustained_speed_up_is_in_the_answer(tmp_path):
+@pytest.mark.parametrize("is_released", [True, False])
+def test_at_the_power_limit_a_report_leads_with_the_sustained_speed_up(tmp_path, is_released):
     trials, final = runs.shape(PLAIN, 10, 40)
-    records = [(trials, replace(final, sustained_speedup=3.125)), runs.shape(CAUSAL, 20, 40)]
-    text = text_of(runs.write(tmp_path, [PLAIN, CAUSAL], records))
-    assert "at the power limit, that is 2.50" in text.split("\n\n")[1]
-    assert [row["alone"][:3] for row in rows_of(text, "## Result")] == ["3.1", "-"]
+    if is_released:
+        final = replace(final, sustained_speedup=3.125)
+    else:
+        final = runs.at_sustained_power(final, 12.8, 40)
+    text = text_of(
+        runs.write(tmp_path, [PLAIN, CAUSAL], [(trials, final), runs.shape(CAUSAL, 20, 40)])
+    )
+    answer, rows = text.split("\n\n")[1], rows_of(text, "## Result")
+    assert answer.startswith("The winners run at 2.50") and "4.00" not in answer
+    assert "3.12" in rows[0]["speed-up"]
+    assert [row["short samples"][:3] for row in rows] == ["4.0", "-"]
+    # The default config has only short samples, and is 1.2 * 1.08 times slower on those.
+    assert "1.30" in rows_of(text, "### Average")[0]["over default"]
 
 
 def test_a_shape_without_a_winner_is_not_counted_as_lost(tmp_path):

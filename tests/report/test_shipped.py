@@ -13,7 +13,11 @@ from tuner.core.paths import shipped
 def test_a_shipped_report_is_rebuilt_byte_for_byte_however_pandas_stores_text(
     run, storage, tmp_path
 ):
-    copy = shutil.copytree(run, tmp_path / run.name, ignore=shutil.ignore_patterns("report.*"))
+    copy = shutil.copytree(
+        run, tmp_path / run.name, ignore=shutil.ignore_patterns("report.*", "*.csv")
+    )
     with pd.option_context("mode.string_storage", storage):
         assert CliRunner().invoke(main, ["report", str(copy)]).exit_code == 0
     assert (copy / "report.md").read_bytes() == (run / "report.md").read_bytes()
+    rows = pd.read_csv(copy / "trials.csv")
+    assert len(rows) == len((run / "trials.jsonl").read_text().splitlines())

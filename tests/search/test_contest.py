@@ -7,8 +7,9 @@ from tests.search.landscape import Landscape, bowl, participants, point
 from tuner.core.config import Config
 from tuner.search.contest import Contest
 from tuner.search.effort import FULL, QUICK
-from tuner.search.final import choose, enter, measure_in_rounds, sustained_speedup
+from tuner.search.final import choose, enter, measure_in_rounds
 from tuner.search.statistics import estimate
+from tuner.search.subject import Rejected
 from tuner.store.records import Candidate
 
 CUDNN, FLASH, UNFUSED = (
@@ -128,24 +129,74 @@ def test_a_spent_budget_buys_no_neighbour():
     assert subject.tried == [point(0, 0)]
 
 
-def test_the_sustained_speedup_is_their_time_over_ours_unless_one_fails():
-    subject = with_values({CUDNN: 125})
-    assert sustained_speedup(subject, point(8, 3), CUDNN) == 1.25
-    subject.dies_after[CUDNN] = 1
-    assert sustained_speedup(subject, point(8, 3), CUDNN) is None
+def at_the_power_limit(short, sustained, **options):
+    """`sustained` has the times that differ on long samples."""
+    subject = with_values(short | {FLASH: 300, UNFUSED: 900}, **options)
+    on_short_samples = subject.sampler
+
+    def sampler(candidate):
+        def sample(seconds):
+            if seconds < 0.2 or candidate not in sustained:
+                return on_short_samples(candidate)(seconds)
+            if sustained[candidate] is None:
+                raise Rejected("crashed", "it died")
+            return sustained[candidate]
+
+        return sample
+
+    subject.sampler, subject.sustained_sample_s = sampler, lambda: 0.2
+    return subject
 
 
-@pytest.mark.parametrize(("effort", "winner"), [(QUICK, point(8, 3)), (FULL, CUDNN)])
-def test_full_holds_the_final_again_where_short_samples_flatter_us(effort, winner):
-    subject = with_values({CUDNN: 105, FLASH: 300, UNFUSED: 900})
-    short = subject.sampler
-    subject.sampler = lambda c: (
-        lambda seconds: 97 if c == CUDNN and seconds > 0.1 else short(c)(seconds)
-    )
-    subject.settling_s = lambda: 0.12
+@pytest.mark.parametrize("effort", [QUICK, FULL])
+@pytest.mark.parametrize(("sustained_us", "winner"), [(110, point(8, 3)), (125, CUDNN)])
+def test_at_the_power_limit_the_sustained_times_count(effort, sustained_us, winner):
+    subject = at_the_power_limit({CUDNN: 121}, {point(8, 3): sustained_us})
     final = contest(subject, effort, rivals=True, incumbents=[point(8, 4)])
-    assert (final.at(final.winner).candidate, final.at(final.own).candidate) == (
-        winner,
-        point(8, 3),
-    )
+    own, baseline = final.at(final.own), final.at(final.baseline)
+    assert (final.at(final.winner).candidate, own.candidate) == (winner, point(8, 3))
+    assert (own.time_us, final.on_short_samples(own).time_us) == (sustained_us, 100)
+    assert len(own.samples) == len(baseline.samples) == effort.sustained_rounds
+    assert final.sustained_speedup == 121 / sustained_us
     assert bool(final.neighbours) == effort.neighbours
+
+
+@pytest.mark.parametrize(("incumbents", "winner"), [([point(8, 3)], point(8, 3)), ([], CUDNN)])
+def test_only_an_incumbent_of_ours_keeps_a_tie_at_sustained_power(incumbents, winner):
+    subject = at_the_power_limit({CUDNN: 110}, {point(8, 3): 110.1})
+    final = contest(subject, rivals=True, incumbents=incumbents)
+    assert final.at(final.winner).candidate == winner
+
+
+def test_a_leader_that_dies_under_sustained_load_gives_way_to_the_next():
+    final = contest(at_the_power_limit({CUDNN: 150}, {point(8, 3): None}), rivals=True)
+    assert (final.at(final.winner).time_us, final.sustained_speedup) == (103, 150 / 103)
+    assert {c.status for c in final.contenders if c.candidate == point(8, 3)} == {"crashed"}
+
+
+def interrupted_often(seed, cudnn_us):
+    """The search is undisturbed. In the final, half of the samples take up to 30 times as long."""
+    subject = with_values({CUDNN: cudnn_us, FLASH: 9000, UNFUSED: 9000}, seed=seed)
+
+    def delay():
+        return subject.random.uniform(1, 30) if subject.random.random() < 0.5 else 1
+
+    subject.sampler = lambda candidate: lambda _: subject.truth(candidate) * delay()
+    return subject
+
+
+@pytest.mark.parametrize(("cudnn_us", "kernel"), [(1000, "fast"), (30, "torch")])
+def test_noise_does_not_hand_the_win_to_a_kernel_that_is_three_times_slower(cudnn_us, kernel):
+    effort = replace(QUICK, rounds=(10, 10))
+    finals = [contest(interrupted_often(s, cudnn_us), effort, 20, rivals=True) for s in range(12)]
+    assert {final.at(final.winner).kernel for final in finals} == {kernel}
+    assert all(final.noisy for final in finals)
+
+
+@pytest.mark.parametrize(("is_contended", "threads"), [(False, 8), (True, 0)])
+def test_beside_other_work_the_number_of_threads_stays_as_it_is(is_contended, threads):
+    subject = Landscape()
+    subject.threads = lambda candidate: candidate.config["x"]
+    subject.is_contended = lambda: is_contended
+    final = contest(subject)
+    assert (final.at(final.winner).config["x"], final.noisy) == (threads, is_contended)

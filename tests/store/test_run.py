@@ -16,7 +16,7 @@ from tuner.core.errors import TunerError, UsageError
 from tuner.core.workload import parse_shape
 from tuner.store.lookup import read_lookup
 from tuner.store.records import Contender, Final, Manifest, SpaceRecord, Trial
-from tuner.store.run import Run, RunWriter, read_run
+from tuner.store.run import Run, RunWriter, read_run, trials_csv
 
 ROW = parse_shape("batch=2,heads=4,kv_heads=2,q_len=64,head_dim=32,window_left=7,weight=3")
 MANIFEST = Manifest(
@@ -47,7 +47,6 @@ def write(folder, *trials, manifest=MANIFEST):
     with RunWriter(folder, manifest) as writer:
         for trial in trials:
             writer.add_trial(trial)
-        writer.write_table()
 
 
 def test_what_was_written_is_read(tmp_path):
@@ -191,7 +190,7 @@ def test_the_command_names_no_cluster(tmp_path, address, shown):
 def test_the_table_has_a_column_a_parameter_and_no_formula(tmp_path):
     other = replace(TRIAL, config=Config(flag="=1+1", status=3), status="wrong", time_us=None)
     write(tmp_path, TRIAL, other)
-    first, second = csv.DictReader((tmp_path / "trials.csv").read_text().splitlines())
+    first, second = csv.DictReader(trials_csv(read_run(tmp_path).trials).splitlines())
     assert (first["tiles"], first["flag"], first["time_us"]) == ("16", "", "12.5")
     assert (second["flag"], second["config.status"], second["status"]) == ("'=1+1", "3", "wrong")
     assert json.loads((tmp_path / "manifest.json").read_text())["format"] == 1

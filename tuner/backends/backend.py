@@ -8,6 +8,7 @@ import torch
 from tuner.backends.arguments import Arguments
 from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
+from tuner.core.timing import TimingMethod
 
 # Takes the addresses of query, key, value, output, mask, lse and workspace (or 0), and a stream.
 Launcher = Callable[[int, int, int, int, int, int, int, int], None]
@@ -29,8 +30,8 @@ class Backend(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
-        """Times the calls back to back. Each must have run once already."""
+    def timer(self, calls: Sequence[Callable[[], object]], method: TimingMethod) -> Timer:
+        """Times the calls in this order. Each must have run once already."""
 
     def resident_blocks(self, module: Any, launch: Launch) -> int | None:
         """How many blocks of this launch one multiprocessor holds."""

@@ -20,6 +20,7 @@ from tuner.backends.launcher import cpu_launcher
 from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
 from tuner.core.memory_file import memory_file
+from tuner.core.timing import TimingMethod
 
 _AVX2 = {"avx2", "fma", "f16c", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -63,7 +64,10 @@ class CpuBackend:
     def synchronize(self) -> None:
         """Calls on the CPU return only when they are done."""
 
-    def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
+    def timer(self, calls: Sequence[Callable[[], object]], method: TimingMethod) -> Timer:
+        if method is not TimingMethod.BACK_TO_BACK:
+            raise ValueError(f"calls on a CPU cannot be timed {method.phrase}")
+
         def time_us(repeats: int) -> float:
             start = time.perf_counter()
             for _ in range(repeats):

@@ -1,6 +1,7 @@
 """Loading, launching and timing on a GPU. CUDA and HIP differ only in their driver and facts."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,6 +12,12 @@ from tuner.backends.backend import Launcher, Timer
 from tuner.backends.cpu import available_host_bytes
 from tuner.backends.plan import Launch, Plan, TensorMap
 from tuner.core.device import Device
+from tuner.core.timing import TimingMethod
+
+# The spacer is a small kernel that stands before each timed call, as a layer does in a model.
+_SPACER_ELEMENTS = 1024
+_SPACERS_TIMED = 256  # in one graph, so that the graph's own launch hardly counts
+_SPACER_READINGS = 3
 
 
 class GpuBackend:
@@ -20,6 +27,7 @@ class GpuBackend:
         self._driver = driver
         self._index = index
         self._functions: dict[tuple[int, str], tuple[int, int]] = {}
+        self.spacer_us = math.inf  # the shortest that has been measured
 
     def load(self, code: bytes) -> int:
         return self._driver.load_module(code)
@@ -47,25 +55,25 @@ class GpuBackend:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
-    def timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
-        replay = self._capture(calls)
-
-        def time_us(repeats: int) -> float:
-            def enqueue() -> None:
-                for _ in range(repeats):
-                    replay()
-
-            replay()  # while this one runs the rest are queued, so no launch's latency is timed
-            return 1e3 * self._stopwatch.time_ms(self.stream(), enqueue) / (repeats * len(calls))
-
-        return time_us
+    def timer(self, calls: Sequence[Callable[[], object]], method: TimingMethod) -> Timer:
+        if method is TimingMethod.BACK_TO_BACK:
+            return self._graph_timer(calls)
+        # A low clock or another process can only lengthen the spacer. Its shortest time therefore
+        # never takes too much off a call, and all timers take off the same.
+        readings = [self._spacers_timer(1) for _ in range(_SPACER_READINGS)]
+        self.spacer_us = min(self.spacer_us, *readings)
+        both = self._graph_timer([functools.partial(self._behind_spacer, call) for call in calls])
+        # Any launch costs about as much as the spacer. A far smaller difference would be an error
+        # of the subtraction, and one near zero would give any speed-up at all.
+        return lambda repeats: max(both(repeats) - self.spacer_us, self.spacer_us / 2)
 
     def resident_blocks(self, module: int, launch: Launch) -> int:
         function = self._function(module, launch)
         return self._driver.resident_blocks(function, launch.threads, launch.shared_bytes)
 
     def release_memory(self) -> None:
-        vars(self).pop("_first_graph", None)
+        for name in ("_spacers_timer", "_first_graph"):
+            vars(self).pop(name, None)
         torch.cuda.empty_cache()
 
     def free_bytes(self) -> int:
@@ -86,6 +94,34 @@ class GpuBackend:
             function = self._driver.find_function(module, launch.entry, launch.shared_bytes)
             self._functions[module, launch.entry] = function, launch.shared_bytes
         return function
+
+    def _graph_timer(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        replay = self._capture(calls)
+
+        def time_us(repeats: int) -> float:
+            def enqueue() -> None:
+                for _ in range(repeats):
+                    replay()
+
+            replay()  # while this one runs the rest are queued, so no launch's latency is timed
+            return 1e3 * self._stopwatch.time_ms(self.stream(), enqueue) / (repeats * len(calls))
+
+        return time_us
+
+    def _behind_spacer(self, call: Callable[[], object]) -> object:
+        self._spacer()
+        return call()
+
+    @functools.cached_property
+    def _spacer(self) -> Callable[[], object]:
+        """PyTorch launches it in the ordinary way, so it waits for the call before it to end."""
+        negate = torch.ones(_SPACER_ELEMENTS, device=self.torch_device).neg_
+        negate()  # a kernel is loaded at its first launch, which must not fall in a capture
+        return negate
+
+    @functools.cached_property
+    def _spacers_timer(self) -> Timer:
+        return self._graph_timer([self._spacer] * _SPACERS_TIMED)
 
     def _capture(self, calls: Sequence[Callable[[], object]]) -> Callable[[], None]:
         """A graph's replay: a launch from Python costs more than a small kernel takes."""

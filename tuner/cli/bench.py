@@ -52,7 +52,10 @@ def _print_progress(line: "Line", number: int, count: int) -> None:
 def _print_benchmark(result: "Benchmark") -> None:
     names = list(dict.fromkeys(name for line in result.rows for name in line.backends))
     names.sort(key=lambda name: name == "unfused")
-    click.echo(f"{result.device.name}, PyTorch {result.versions['torch']}; times in microseconds")
+    click.echo(
+        f"{result.device.name}, PyTorch {result.versions['torch']}; "
+        f"microseconds a call, {result.timing.phrase} and under sustained load"
+    )
     columns = ("problem", "served", "source", "time", *names, "speed-up", "+-", "TFLOP/s")
     print_table((*columns, "GB/s"), (_cells(line, names) for line in result.rows), _TEXT)
     summary = [

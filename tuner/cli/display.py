@@ -171,8 +171,6 @@ def _cells(final: Final) -> list[str]:
     reach = (winner.interval[1] - winner.interval[0]) / 2 / winner.value
     config = str(winner.config)
     speedup = f"{baseline.value / winner.value:.2f}x" if baseline else "-"
-    if final.sustained_speedup and winner is own:
-        speedup += f" ({final.sustained_speedup:.2f}x alone)"
     if winner.kernel == TORCH:
         config = f"our best, {amount(own)}: {own.candidate}" if own else ""
     return [

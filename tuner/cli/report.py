@@ -12,7 +12,7 @@ from tuner.core.text import expanded
 @click.argument("run", type=click.Path(path_type=Path))
 @json_option
 def command(run: Path, as_json: bool) -> None:
-    """Rebuild report.md and report.html in the run folder RUN.
+    """Rebuild report.md, report.html and trials.csv in the run folder RUN.
 
     It reads nothing but that folder, and needs no GPU.
     """
@@ -22,4 +22,4 @@ def command(run: Path, as_json: bool) -> None:
     if as_json:
         print_json(written)
     else:
-        click.echo(f"{written.markdown}\n{written.html}")
+        click.echo(f"{written.markdown}\n{written.html}\n{written.table}")

@@ -13,7 +13,7 @@ from tuner.core.text import printable
 if TYPE_CHECKING:
     from tuner.jobs.lookups.audit import Audit
     from tuner.jobs.lookups.show import Change, Difference, ListedEntry, Listing
-    from tuner.store.lookup import Choice
+    from tuner.store.lookup import Choice, Entry
 
 _WIDE_COLUMNS = 200  # in a narrower terminal, configs would fold into a column of single words
 _TEXT = ("problem", "kernel", "state", "config", "verdict", "what changed")
@@ -57,6 +57,9 @@ def _print_listing(found: "Listing") -> None:
         reasons = dict.fromkeys(e.standing for e in file.entries if e.standing.reason)
         for standing in reasons:
             _say(f"{standing.state}: {standing.reason}")
+        methods = Counter(entry.timing for entry in file.entries)
+        if methods and file.device.vendor != "cpu":
+            _say("timed " + ", ".join(f"{how.phrase}: {n}" for how, n in methods.items()))
         if states["stale"]:
             _say(f"Stale entries still serve; `python -m tuner reproduce {file.path}` times them.")
         _say("")
@@ -87,7 +90,7 @@ def _entry_cells(entry: "ListedEntry") -> list[str]:
         *(str(entry.problem), _kernel(entry), _time(entry)),
         f"{baseline.time_us:,.2f} us {baseline.backend}" if baseline else "-",
         f"{baseline.time_us / entry.time_us:.2f}x" if baseline else "-",
-        *(entry.standing.state, config),
+        *(entry.standing.state + ", noisy" * entry.noisy, config),
     ]
 
 
@@ -100,7 +103,8 @@ def _print_difference(found: "Difference") -> None:
     rows = [_change_cells(change) for change in found.changes if change.verdict != "same"]
     print_table(("problem", "verdict", "old", "new", "speed-up", "what changed"), rows, _TEXT)
     counts = Counter(change.verdict for change in found.changes)
-    _say(", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS) + " within the noise")
+    told = [verdict for verdict in VERDICTS if counts[verdict] or verdict != "not comparable"]
+    _say(", ".join(f"{counts[verdict]} {verdict}" for verdict in told) + " within the noise")
 
 
 def _change_cells(change: "Change") -> list[str]:
@@ -110,7 +114,9 @@ def _change_cells(change: "Change") -> list[str]:
     return [str(change.problem), change.verdict, *times, speed_up, cause]
 
 
-def _cause(old: "Choice", new: "Choice") -> str:
+def _cause(old: "Entry", new: "Entry") -> str:
+    if old.timing is not new.timing:
+        return f"timed {old.timing.phrase} -> {new.timing.phrase}"
     if _kernel(old) != _kernel(new):
         return f"{_kernel(old)} -> {_kernel(new)}"
     causes = [

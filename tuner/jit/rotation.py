@@ -6,6 +6,7 @@ from tuner.backends.backend import Backend, Timer
 from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
 from tuner.core.rotation import set_count
+from tuner.core.timing import TimingMethod
 from tuner.jit.kernel import Attend
 
 
@@ -15,8 +16,9 @@ class Rotation:
         count = set_count(problem, backend.device)
         self.sets = [random_inputs(problem, backend.torch_device, seed + n) for n in range(count)]
 
-    def timer(self, attend: Attend, passes: int = 1) -> Timer:
+    def timer(self, attend: Attend, passes: int = 1, method: TimingMethod | None = None) -> Timer:
         """Times `attend`, made for the first set. One repeat is `passes` calls on each set."""
+        method = method or TimingMethod.for_device(self.backend.device)
         attend(*self.sets[0].tensors)
         calls = [functools.partial(attend, *inputs.tensors) for inputs in self.sets]
-        return self.backend.timer(calls * passes)
+        return self.backend.timer(calls * passes, method)

@@ -1,6 +1,5 @@
 """Times what the runtime serves beside each of PyTorch's back ends and unfused attention."""
 
-import contextlib
 import statistics
 import time
 import zlib
@@ -15,6 +14,7 @@ from tuner.core.cost import flops, moved_bytes
 from tuner.core.device import Device
 from tuner.core.errors import TunerError, unknown
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row, merged
 from tuner.families import NAMES, built_ins
 from tuner.families.family import Family, likeliest_first
@@ -24,17 +24,14 @@ from tuner.jobs.tune.sizing import fitted
 from tuner.measuring.messages import Served
 from tuner.measuring.subject import AttentionSubject, pytorch
 from tuner.measuring.supervisor import Supervisor
-from tuner.search.effort import FULL
-from tuner.search.final import enter, measure_in_rounds
+from tuner.measuring.timing import SUSTAINED_SAMPLE_S
+from tuner.search.final import enter, measure_sustained
 from tuner.search.statistics import estimate
 from tuner.search.subject import Rejected
 from tuner.store.records import TORCH, Candidate, Contender, Trial
 from tuner.store.tiers import Tiers, lookup_places, read_files
 
 _ROW_S = 2.0
-# On a card at its power limit, a shorter sample runs on the clock that the kernel before it left
-# behind. On an H200 that flattered our kernels by 6-10% against running each alone.
-_SAMPLE_S = 0.1
 _ROUNDS = (4, 20)  # the fewest and the most
 _GLANCE_S = 0.003
 _WITHIN_REACH = 1.15  # of the fastest back end at a glance
@@ -86,6 +83,7 @@ class Benchmark:
     rows: list[Line]
     groups: list[Group]  # the last is of all rows
     ok: bool
+    timing: TimingMethod
 
 
 def bench(
@@ -102,7 +100,7 @@ def bench(
     families = built_ins()
     with Supervisor(request.device) as supervisor:
         device = supervisor.facts.device
-        for warning in (*supervisor.facts.warnings, *supervisor.facts.busy):
+        for warning in (*supervisor.facts.warnings, *(h.note for h in supervisor.facts.hindrances)):
             warn(warning)
         rows = request.rows(on_cpu=device.vendor == "cpu")
         if request.is_default_workload:
@@ -117,7 +115,8 @@ def bench(
             lines.append(_line(supervisor, subject, row, kernel, time.monotonic() + seconds))
             on_line(lines[-1], len(lines), len(rows))
         ok = any(line.backends for line in lines) and not any(line.failed for line in lines)
-        return Benchmark(device, supervisor.facts.versions, lines, groups(lines), ok)
+        timing = TimingMethod.for_device(device)
+        return Benchmark(device, supervisor.facts.versions, lines, groups(lines), ok, timing)
 
 
 def groups(lines: Sequence[Line]) -> list[Group]:
@@ -196,7 +195,7 @@ def _line(
     baseline = min(sampled, key=lambda contender: contender.value, default=None)
     ours = results[served.candidate] if served.candidate else None
     time_us = ours.time_us if ours else None
-    notes = [*served.warnings, *subject.hindrances()]
+    notes = [*served.warnings, *(hindrance.note for hindrance in subject.hindrances())]
     if not time_us:
         notes.append(f"{ours.status}: {ours.reason}" if ours else served.reason)
     return replace(
@@ -226,14 +225,10 @@ def _measure(
     entered = [results[c] for c in dict.fromkeys([*first, *close]) if results[c].status == "ok"]
     if not entered:
         return results
-    with contextlib.suppress(Rejected):  # it will fail in the rounds too
-        subject.sampler(entered[0].candidate)(_SAMPLE_S / 2)  # or the first runs on a rested card
-    affordable = int((deadline - time.monotonic()) / (len(entered) * _SAMPLE_S))
+    affordable = int((deadline - time.monotonic()) / (len(entered) * SUSTAINED_SAMPLE_S))
     rounds = min(max(affordable, _ROUNDS[0]), _ROUNDS[1])
-    effort = replace(FULL, rounds=(rounds, rounds), sample_s=(_SAMPLE_S, _SAMPLE_S), warm_rounds=0)
-    measured = measure_in_rounds(
-        subject, entered, effort, twin=False, seed=zlib.crc32(subject.name.encode())
-    )
+    seed = zlib.crc32(subject.name.encode())
+    measured = measure_sustained(subject, entered, rounds, SUSTAINED_SAMPLE_S, seed)
     return results | {contender.candidate: contender for contender in measured.contenders}
 
 

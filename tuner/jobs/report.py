@@ -1,4 +1,4 @@
-"""Writes a run's report.md and report.html from its folder alone."""
+"""Writes a run's report.md, report.html and trials.csv from its folder alone."""
 
 import contextlib
 import importlib
@@ -8,25 +8,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.store.files import replace_atomically, writing
-from tuner.store.run import read_run
+from tuner.store.run import TABLE, read_run, trials_csv
 
 
 @dataclass(frozen=True)
 class Report:
     markdown: Path
     html: Path
+    table: Path
 
 
 def report(folder: Path) -> Report:
-    """The Markdown is written first, so that it does not depend on the plots."""
+    """The plainest file comes first, so that a fault in the plots costs only the HTML."""
+    run = read_run(folder)
+    written = Report(folder / "report.md", folder / "report.html", folder / TABLE)
+    _write(written.table, trials_csv(run.trials))
+
     from tuner.report.markdown import markdown
     from tuner.report.outline import outline
     from tuner.report.subjects import subjects
 
-    run = read_run(folder)
     tuned = subjects(run)
     document = outline(run.manifest, tuned)
-    written = Report(folder / "report.md", folder / "report.html")
     _write(written.markdown, markdown(document))
 
     from tuner.report.page import page
@@ -55,4 +58,4 @@ def finish(folder: Path, warn: Callable[[str], None]) -> None:
 
 def _write(path: Path, text: str) -> None:
     with writing(path):
-        replace_atomically(path, text.encode())
+        replace_atomically(path, text.encode(errors="backslashreplace"))

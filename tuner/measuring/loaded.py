@@ -9,6 +9,7 @@ from tuner.backends.backend import Backend
 from tuner.core.cost import expected_us, tensor_bytes
 from tuner.core.problem import Problem
 from tuner.core.rotation import set_count
+from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
 from tuner.jit.baselines import FUSED, UNFUSED, baseline
 from tuner.jit.cases import Case, awkward_cases, real_cases
@@ -52,11 +53,13 @@ class LoadedProblem:
         backend: Backend,
         problem: Problem,
         families: Mapping[str, Family],
+        timing: TimingMethod,
         ceilings: Ceilings,
         awkward_verdicts: dict[object, Verdict],
     ) -> None:
         start = time.monotonic()
         self._backend, self._problem, self._families = backend, problem, families
+        self._timing = timing
         self._awkward_verdicts = awkward_verdicts  # shared by all problems, since no size enters
         self._rotation = Rotation(problem, backend)
         self.inputs = self._rotation.sets[0]
@@ -133,7 +136,8 @@ class LoadedProblem:
             timer = eager_timer(self._backend, lambda: attend(*self.inputs.tensors))
             return Meter(timer, 1, time_us, self._watchdog)
         calls = self._passes * len(self._rotation.sets)
-        return Meter(self._rotation.timer(attend, self._passes), calls, time_us, self._watchdog)
+        timer = self._rotation.timer(attend, self._passes, self._timing)
+        return Meter(timer, calls, time_us, self._watchdog)
 
     def _attend(self, built: Built) -> Attend:
         if built.binary:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from tuner.backends.compiler import Binary
 from tuner.core.device import Device
+from tuner.store.hindrances import Hindrance
 from tuner.store.records import Candidate, Ceilings, Status
-
-POWER_LIMITED = "the GPU was throttled by its power limit"
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class Facts:
     device: Device
     versions: dict[str, str]
     warnings: tuple[str, ...]
-    busy: tuple[str, ...]  # what else was using the device before the worker did
+    hindrances: tuple[Hindrance, ...]  # those that were there before the worker ran anything
 
 
 @dataclass(frozen=True)

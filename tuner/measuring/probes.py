@@ -9,7 +9,7 @@ import torch
 
 from tuner.backends.backend import Backend, Timer
 from tuner.core.inputs import TORCH_DTYPES
-from tuner.measuring.messages import POWER_LIMITED
+from tuner.store.hindrances import Hindrance
 
 _PROBE_US = 10_000  # several of a GPU's time slices, so that another process's turn shows
 _COPY_BYTES = 2**28  # far beyond any last-level cache but the largest servers'
@@ -18,9 +18,9 @@ _BUSY_PERCENT = 30
 _HELD_BACK = 0.75
 # Bits of NVML's reasons for a lowered clock.
 _THROTTLES = {
-    0x04: POWER_LIMITED,
-    0x60: "the GPU was throttled by its temperature",
-    0x88: "the GPU was throttled by a hardware slowdown",
+    0x04: Hindrance.POWER_LIMIT,
+    0x60: Hindrance.TEMPERATURE,
+    0x88: Hindrance.HARDWARE_SLOWDOWN,
 }
 
 
@@ -87,7 +87,7 @@ def driver_version(backend: Backend) -> str | None:
     return None
 
 
-def busy_before(backend: Backend) -> list[str]:
+def busy_before(backend: Backend) -> list[Hindrance]:
     """Call it before running anything, since a GPU's load does not say whose it is."""
     percent = 0
     with _management(backend) as (nvml, card):
@@ -95,20 +95,34 @@ def busy_before(backend: Backend) -> list[str]:
             percent = nvml.nvmlDeviceGetUtilizationRates(card).gpu
         elif backend.device.vendor == "amd":
             percent = torch.cuda.utilization(backend.torch_device)
-    return [f"the GPU was {percent}% busy before tuning began"] if percent > _BUSY_PERCENT else []
+    return [Hindrance.GPU_BUSY] if percent > _BUSY_PERCENT else []
 
 
-def hindrances(backend: Backend, usual_bytes_per_second: float) -> list[str]:
+def hindrances(backend: Backend, usual_bytes_per_second: float) -> list[Hindrance]:
     """Call it straight after timing."""
     if backend.device.vendor == "cpu":
-        return ["the CPU was busy with other work"] if _core_share() < _HELD_BACK else []
-    notes = []
-    with _management(backend) as (nvml, card):
-        reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card) if nvml else 0
-        notes += [note for bits, note in _THROTTLES.items() if reasons & bits]
+        return [Hindrance.CPU_BUSY] if _core_share() < _HELD_BACK else []
+    found = _throttles(backend) or []
     if copy_bytes_per_second(backend, tries=1) < _HELD_BACK * usual_bytes_per_second:
-        notes.append("the GPU was busy or throttled: it copied far slower than at the start")
-    return notes
+        found.append(Hindrance.SLOW_COPY)
+    return found
+
+
+def may_be_power_limited(backend: Backend) -> bool:
+    """Call it straight after timing. A GPU that cannot be asked is taken to be at its limit."""
+    if backend.device.vendor == "cpu":
+        return False
+    throttles = _throttles(backend)
+    return throttles is None or Hindrance.POWER_LIMIT in throttles
+
+
+def _throttles(backend: Backend) -> list[Hindrance] | None:
+    """What is lowering the GPU's clock, or None if the driver does not say."""
+    with _management(backend) as (nvml, card):
+        if nvml:
+            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
+            return [hindrance for bits, hindrance in _THROTTLES.items() if reasons & bits]
+    return None
 
 
 def _core_share() -> float:

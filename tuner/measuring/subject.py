@@ -12,14 +12,14 @@ from tuner.core.config import Config
 from tuner.core.errors import UsageError
 from tuner.core.floor import floor_us
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
-from tuner.measuring.messages import POWER_LIMITED, Built, Loading, Outcome
+from tuner.measuring.messages import Built, Loading, Outcome
 from tuner.measuring.supervisor import Supervisor
+from tuner.measuring.timing import SUSTAINED_SAMPLE_S
 from tuner.search.subject import Rejected, Sampler, Subject
+from tuner.store.hindrances import Hindrance
 from tuner.store.records import TORCH, Candidate, Trial
-
-# At its power limit a card needs some 90 ms to find the clock that a kernel can keep up.
-_SETTLING_S = 0.12
 
 _meter_ids = itertools.count()
 
@@ -46,12 +46,14 @@ class AttentionSubject(Subject):
         self.built = self._built = supervisor.built[self._variant]
         self.floor_us = floor_us(problem, self._device)
 
-    def load(self) -> Loading:
-        loading = self._supervisor.load(self._problem, self._families)
+    def load(self, timing: TimingMethod | None = None) -> Loading:
+        """`timing` is for a stored time that was taken in another way than today's."""
+        timing = timing or TimingMethod.for_device(self._device)
+        loading = self._supervisor.load(self._problem, self._families, timing)
         self.floor_us = floor_us(self._problem, self._device, loading.ceilings)
         return loading
 
-    def hindrances(self) -> list[str]:
+    def hindrances(self) -> list[Hindrance]:
         """What is holding the device back; ask straight after timing."""
         try:
             return self._supervisor.call(
@@ -60,8 +62,22 @@ class AttentionSubject(Subject):
         except Rejected:
             return []
 
-    def settling_s(self) -> float:
-        return _SETTLING_S if self.overlaps and POWER_LIMITED in self.hindrances() else 0.0
+    def sustained_sample_s(self) -> float:
+        try:
+            return SUSTAINED_SAMPLE_S if self._supervisor.call("may_be_power_limited") else 0.0
+        except Rejected:
+            return 0.0
+
+    def is_contended(self) -> bool:
+        return self._device.vendor == "cpu" and Hindrance.CPU_BUSY in self.hindrances()
+
+    def threads(self, candidate: Candidate) -> int | None:
+        if self._device.vendor != "cpu" or candidate.kernel not in self._families:
+            return None
+        try:
+            return max(launch.threads for launch in self._plan(candidate).launches)
+        except Rejected:
+            return None
 
     def build(self, candidate: Candidate) -> Future[Any]:
         if candidate.kernel == TORCH:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
 from tuner.jit.build import Builder
 from tuner.jit.child import Child, ChildDied, ChildTimeout
@@ -31,7 +32,7 @@ class Supervisor:
         self._arguments = (device_name, torch.get_num_threads() if torch else None)
         self._child = self._start_worker(first=True)
         self._ceilings: dict[str, Ceilings] = {}
-        self._wanted: tuple[Problem, Mapping[str, Family]] | None = None
+        self._wanted: tuple[Problem, Mapping[str, Family], TimingMethod] | None = None
         self._is_loaded = False
         self._binaries: set[str] = set()
         self.epoch = 0  # changes whenever the worker forgets its meters
@@ -47,11 +48,13 @@ class Supervisor:
             self._ceilings[dtype] = self._set_up("ceilings", dtype)
         return self._ceilings[dtype]
 
-    def load(self, problem: Problem, families: Mapping[str, Family]) -> Loading:
+    def load(
+        self, problem: Problem, families: Mapping[str, Family], timing: TimingMethod
+    ) -> Loading:
         """Makes this the problem that calls are about, in this worker and in its successors."""
-        self._wanted = (problem, families)
+        self._wanted = (problem, families, timing)
         self.epoch += 1
-        loading = self._set_up("load", problem, families, self.ceilings(problem.dtype))
+        loading = self._set_up("load", *self._wanted, self.ceilings(problem.dtype))
         self._is_loaded = not loading.refusal
         return loading
 

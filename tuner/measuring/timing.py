@@ -12,6 +12,10 @@ _PAIRS_US = 30_000.0
 _CLEARLY_SLOWER = 1.35  # more than a card drifts between a burst and sustained load
 _NEW_ANCHOR = 0.95
 
+# At its power limit a card needs some 90 ms to find the clock that a kernel can keep up. A sample
+# of this length spends its first half on that, and is timed only in its second.
+SUSTAINED_SAMPLE_S = 0.2
+
 
 @dataclass(frozen=True)
 class Watchdog:
@@ -46,10 +50,11 @@ class Meter:
         return self.time_us
 
     def sample(self, seconds: float) -> float:
-        """The first third goes untimed, while clocks and caches forget the previous contender."""
-        if (third_us := 1e6 * seconds / 3) > self.repeat_us:
-            self.read(third_us)
-        return self.read(2 * third_us)
+        """Its start goes untimed, while clocks and caches forget the previous contender."""
+        untimed_us = 1e6 * seconds / (2 if seconds >= SUSTAINED_SAMPLE_S else 3)
+        if untimed_us > self.repeat_us:
+            self.read(untimed_us)
+        return self.read(1e6 * seconds - untimed_us)
 
 
 class AnchoredTimer:

@@ -8,6 +8,7 @@ import torch
 
 from tuner.backends import compiler_for, open_backend
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 from tuner.core.versions import own_versions
 from tuner.families.family import Family
 from tuner.host.faults import memory_fault
@@ -17,6 +18,7 @@ from tuner.measuring import probes
 from tuner.measuring.loaded import LoadedProblem, OutOfRoom, need_bytes
 from tuner.measuring.messages import Built, Facts, Loading, Outcome, Served
 from tuner.measuring.timing import Meter, Watchdog
+from tuner.store.hindrances import Hindrance
 from tuner.store.records import Ceilings
 
 _NO_ENTRY = re.compile("undefined symbol|symbol not found|NOT_FOUND|NotFound")
@@ -57,14 +59,20 @@ class Worker:
         # Where a 16-bit product is emulated, a kernel does better by converting to fp32.
         return Ceilings(self._copy_speed, max(self._product(dtype), self._product("fp32")))
 
-    def load(self, problem: Problem, families: Mapping[str, Family], ceilings: Ceilings) -> Loading:
+    def load(
+        self,
+        problem: Problem,
+        families: Mapping[str, Family],
+        timing: TimingMethod,
+        ceilings: Ceilings,
+    ) -> Loading:
         self.clear()
         need, free = need_bytes(problem, self._backend), self._backend.free_bytes()
         if need > free:
             return Loading(refusal=str(OutOfRoom(need, free)))
         try:
             self._loaded = LoadedProblem(
-                self._backend, problem, families, ceilings, self._awkward_verdicts
+                self._backend, problem, families, timing, ceilings, self._awkward_verdicts
             )
         except torch.OutOfMemoryError:
             return Loading(
@@ -113,8 +121,11 @@ class Worker:
         finally:
             Watchdog.rest()
 
-    def hindrances(self, ceilings: Ceilings) -> list[str]:
+    def hindrances(self, ceilings: Ceilings) -> list[Hindrance]:
         return probes.hindrances(self._backend, ceilings.bytes_per_second)
+
+    def may_be_power_limited(self) -> bool:
+        return probes.may_be_power_limited(self._backend)
 
     @functools.cached_property
     def _copy_speed(self) -> float:

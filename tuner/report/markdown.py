@@ -32,7 +32,10 @@ def markdown(document: Document) -> str:
         pieces += [_inline(document.subtitle), _block(document.notice, plain, folded)]
         for section in document.sections:
             if section is document.sections[-1]:
-                pieces += ["## Plots", "The plots are in `report.html`, beside this file."]
+                pieces += [
+                    "## Plots",
+                    "The plots are in `report.html`, which `tune report` builds.",
+                ]
             pieces += [f"## {section.title}", _blocks(section.blocks, plain, folded)]
         text = "\n\n".join(filter(None, pieces)) + "\n"
         if len(text) <= MAX_CHARACTERS:

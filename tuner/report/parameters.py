@@ -59,8 +59,9 @@ def _changes(subject: Tuned) -> list[Change]:
     """Each neighbour once, by its best evidence: its own rounds, the final, or else the search."""
     if (own := subject.own) is None:
         return []
-    final = subject.final
-    found = [*_searched(subject, own), *_sampled(subject, own, final.contenders, final.noise)]
+    final, own = subject.final, subject.final.on_short_samples(own)
+    finalists = tuple(c for c in final.contenders if "sustained" not in c.roles)
+    found = [*_searched(subject, own), *_sampled(subject, own, finalists, final.noise)]
     if twins := [c for c in final.neighbours if c.candidate == own.candidate and c.status == "ok"]:
         centre, twin = twins[0], twins[-1]
         paired = twin is not centre and len(twin.samples) == len(centre.samples) > 1

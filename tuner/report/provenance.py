@@ -12,6 +12,7 @@ from tuner.store.records import Manifest
 
 def blocks(manifest: Manifest) -> Iterator[Block]:
     facts = [("device", _device(manifest.device))] if manifest.device else []
+    facts += [("calls timed", manifest.timing.phrase)] if manifest.device else []
     facts += [(name, Code(version)) for name, version in manifest.versions.items()]
     for space in manifest.spaces:
         source = f", source {space.source_hash}" if space.source_hash else ""

@@ -13,9 +13,10 @@ from tuner.report.wording import MICROSECONDS, counted, digits, kernel_name, rat
 from tuner.store.records import TORCH, Contender
 
 SHORT = 8  # with more shapes than this, tables of detail start folded
-_ALONE = (
-    " A final runs all kernels at one clock. Where the card was at its power limit, the column "
-    "alone has the speed-up with each at its own."
+_SUSTAINED = (
+    " Where the card was at its power limit, the speed-up is with each kernel at the clock that it "
+    "can keep up. The column short samples has it with all at one clock, which favours the kernel "
+    "that draws more power; the default config and unfused attention are compared in that way."
 )
 _RIVALS = {
     "PyTorch": "PyTorch's fastest back end",
@@ -57,10 +58,6 @@ def answer(shapes: list[Tuned]) -> str:
         )
         speed = f"at {ratio(_average(found))} the speed of {_RIVALS[name]}"
         sentences.append(f"{subject} {speed}{spread * (len(found) > 1)}.")
-    if any(map(_sustained, shapes)):
-        steady = [x for s in shapes if (x := _sustained(s) or s.speed_up(s.winner, s.baseline))]
-        mean = ratio(_average(steady))
-        sentences.append(f"With each kernel running alone at the power limit, that is {mean}.")
     ours = sum(winner.kernel != TORCH for winner in winners)
     rest = f", and PyTorch keeps {len(winners) - ours}" * (ours < len(winners))
     rest += f"; {len(shapes) - len(winners)} had no winner" * (len(winners) < len(shapes))
@@ -90,7 +87,7 @@ def blocks(shapes: list[Tuned]) -> Iterator[Block]:
     legend = Paragraph(
         f"Times are in {MICROSECONDS} a call, with the winner's 95% interval. The speed-up is over "
         "PyTorch's fastest fused back end. A shape reads: batch, heads/KV heads, query length, "
-        "key length, head size." + _ALONE * any(map(_sustained, won))
+        "key length, head size." + _SUSTAINED * any(map(_on_short_samples, won))
     )
     if is_short:
         yield times
@@ -129,9 +126,12 @@ def _rivals(shape: Tuned) -> dict[str, Contender | None]:
     return {"PyTorch": shape.baseline, "default": shape.default, "unfused": shape.unfused}
 
 
-def _sustained(shape: Tuned) -> float | None:
-    """It is measured of our best config, so it says nothing of a shape that PyTorch won."""
-    return shape.final.sustained_speedup if shape.winner is shape.own else None
+def _on_short_samples(shape: Tuned) -> float | None:
+    """Our winner's speed-up before it was measured again at sustained power, if it was."""
+    final, own, baseline = shape.final, shape.own, shape.baseline
+    if not (final.sustained_speedup and own and baseline and shape.winner is own):
+        return None
+    return final.on_short_samples(baseline).value / final.on_short_samples(own).value
 
 
 def _average(ratios: Iterable[float]) -> float:
@@ -151,7 +151,7 @@ def _times(shape: Tuned, longest: float) -> dict[str, Cell | str | None]:
     return row | {
         "winner": kernel_name(winner),
         "speed-up": _speed_up(shape, winner, longest),
-        "alone": ratio(alone) if (alone := _sustained(shape)) else None,
+        "short samples": ratio(short) if (short := _on_short_samples(shape)) else None,
         f"time ({MICROSECONDS})": Cell(wording.amount(winner), wording.reach(winner), "strong"),
         "PyTorch": _time(baseline, backend),
         "default": _time(shape.default),
@@ -171,10 +171,9 @@ def _speed_up(shape: Tuned, winner: Contender, longest: float) -> Cell | None:
     baseline = shape.baseline
     if baseline is None or not (found := shape.speed_up(winner, baseline)):
         return None
-    if shape.beats(winner, baseline):
-        return Cell(ratio(found), tone="good", bar=found / longest)
-    if shape.beats(baseline, winner):  # which missed the tolerance, and so could not win
-        return Cell(ratio(found), tone="bad", bar=found / longest)
+    if shape.beats(winner, baseline) or shape.beats(baseline, winner):
+        # A winner is behind if its rival missed the tolerance, or if short samples chose it.
+        return Cell(ratio(found), tone="good" if found > 1 else "bad", bar=found / longest)
     return Cell(ratio(found), "" if winner is baseline else "(noise)", "quiet", found / longest)
 
 

@@ -54,13 +54,22 @@ class Tuned:
     def unfused(self) -> Contender | None:
         return self._first("unfused")
 
-    def speed_up(self, ours: Trial | None, theirs: Trial | None) -> float | None:
+    def speed_up(self, ours: Contender | None, theirs: Contender | None) -> float | None:
         """Above 1 where ours is better. A metric at or below zero has no such ratio."""
+        if self.final.sustained_speedup and ours is self.own and theirs is self.baseline:
+            return self.final.sustained_speedup
         if not (ours and theirs and ours.status == theirs.status == "ok"):
             return None
+        ours, theirs = self.alike(ours, theirs)
         if min(ours.value, theirs.value) <= 0:
             return None
         return theirs.value / ours.value if self.goal == "min" else ours.value / theirs.value
+
+    def alike(self, ours: Contender, theirs: Contender) -> tuple[Contender, Contender]:
+        """The two on samples of one length: long ones if both have those, and otherwise short."""
+        if "sustained" in ours.roles and "sustained" in theirs.roles:
+            return ours, theirs
+        return self.final.on_short_samples(ours), self.final.on_short_samples(theirs)
 
     def beats(self, ours: Contender, theirs: Contender, noise: float | None = None) -> bool:
         """By the final's own rule, for two that were sampled in the same rounds."""

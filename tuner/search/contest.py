@@ -7,15 +7,23 @@ from concurrent import futures
 from dataclasses import replace
 
 from tuner.search.effort import Effort
-from tuner.search.final import Measurements, choose, enter, measure_in_rounds
+from tuner.search.final import (
+    Measurements,
+    choose,
+    enter,
+    may_win,
+    measure_in_rounds,
+    measure_sustained,
+)
 from tuner.search.screening import Screening
 from tuner.search.subject import Participants, Subject
-from tuner.store.records import TORCH, Candidate, Contender, Final, Role, Trial
+from tuner.store.records import Candidate, Contender, Final, Role, Trial
 
 _WITHIN_REACH = 0.2  # screening never errs by so much, so what is further behind cannot win
 _SIDE_ROUNDS = 3  # for contenders that are only there to be compared with
 _MOST_FINALS = 3
 _CHECKING_SHARE = 0.6  # of the time left for neighbours; the rest is for their rounds
+_TOO_NOISY = 0.15  # a noise floor above this hides most of what tuning gains
 
 
 class Contest:
@@ -39,6 +47,7 @@ class Contest:
             seed,
         )
         self._unlogged: dict[Candidate, Trial] = {}
+        self._failed: dict[Candidate, Trial] = {}  # after passing their trials
         self._outsiders: list[Contender] = []
         self._rivals: Sequence[Candidate] | None = None
 
@@ -63,39 +72,23 @@ class Contest:
         for _ in range(_MOST_FINALS):
             halfway = (time.monotonic() + deadline) / 2
             ends = halfway if self._effort.neighbours else deadline
-            final = self._final(finalists, self._effort, ends)
-            settling_s = self._subject.settling_s() if self._effort.settled_rounds else 0.0
+            final = self._final(finalists, ends)
+            sample_s = self._subject.sustained_sample_s()
             if not (self._effort.neighbours and (own := final.at(final.own))):
                 break
-            measured = self._neighbours(own.candidate, deadline)
+            last_call = deadline - 2 * self._effort.sustained_rounds * sample_s
+            measured = self._neighbours(own.candidate, last_call)
             final = replace(final, neighbours=measured.contenders)
             better = choose(measured, range(len(measured.contenders)), [0], self._subject.goal)
-            if not better or time.monotonic() >= deadline:
+            if not better or time.monotonic() >= last_call:
                 break
             if (challenger := measured.contenders[better].candidate) in finalists:
                 break
             finalists = [challenger, own.candidate, *finalists[:2]]
-        return replace(self._settled(final, settling_s, deadline), idle_parameters=tuple(idle))
+        final = self._at_sustained_power(final, sample_s) if sample_s else final
+        return replace(final, idle_parameters=tuple(idle))
 
-    def _settled(self, final: Final, sample_s: float, deadline: float) -> Final:
-        """Again on long samples, if time allows. They are fair to rivals, but ten times as noisy.
-
-        So the short ones have chosen among our configs, and only that choice goes on.
-        """
-        rounds, own = self._effort.settled_rounds, final.at(final.own)
-        if not (own and sample_s) or time.monotonic() + 3 * rounds * sample_s > deadline:
-            return final
-        long = replace(self._effort, rounds=(rounds, rounds), sample_s=(sample_s, sample_s))
-        settled = self._final([own.candidate], long, deadline, after=final)
-        return replace(settled, neighbours=final.neighbours)
-
-    def _final(
-        self,
-        finalists: list[Candidate],
-        effort: Effort,
-        deadline: float,
-        after: Final | None = None,
-    ) -> Final:
+    def _final(self, finalists: list[Candidate], deadline: float) -> Final:
         participants, goal = self._participants, self._subject.goal
         groups: dict[Role, Sequence[Candidate]] = {
             "best": finalists,
@@ -111,28 +104,103 @@ class Contest:
             for c in names
         ]
         measured = measure_in_rounds(
-            self._subject, entered, effort, deadline=deadline, seed=self._seed
+            self._subject, entered, self._effort, deadline=deadline, seed=self._seed
         )
+        noisy = (measured.noise or 0.0) > _TOO_NOISY or self._subject.is_contended()
 
-        ours = [position for position, candidate in enumerate(names) if candidate.kernel != TORCH]
-        timed = [s for s in range(len(names)) if s not in ours and measured.contenders[s].samples]
-        rival = min(timed, key=lambda s: self.screening.cost(measured.contenders[s]), default=None)
+        contenders, everyone = measured.contenders, range(len(names))
+        theirs = [p for p in everyone if "rival" in contenders[p].roles]
+        timed = [p for p in theirs if contenders[p].samples]
+        rival = min(timed, key=lambda p: self.screening.cost(contenders[p]), default=None)
         incumbents = [names.index(candidate) for candidate in participants.incumbents]
         default = names.index(participants.default) if participants.default else None
-        own = choose(measured, ours, [0] if after else [*incumbents, default], goal)
-        if won := after and after.at(after.winner):  # a beaten incumbent has no second tie to keep
-            incumbents = [position for position in incumbents if names[position] == won.candidate]
-        started = default is not None and measured.contenders[default].status == "ok"
+        ours, holders = [p for p in everyone if p not in theirs], [*incumbents, default]
+        if noisy:
+            ours = self._on_the_holders_threads(measured, ours, holders)
+        own = choose(measured, ours, holders, goal)
+        if noisy and rival is not None:
+            winner = self._through_noise(measured, [*theirs, own], incumbents)
+        else:
+            winner = choose(measured, [*ours, *theirs], [*incumbents, rival, own], goal)
+        started = default is not None and contenders[default].status == "ok"
         return Final(
             problem=self._subject.name,
-            contenders=(
-                *measured.contenders,
-                *(c for c in self._outsiders if c.candidate not in names),
-            ),
-            winner=choose(measured, range(len(names)), [*incumbents, rival, own], goal),
+            contenders=(*contenders, *(c for c in self._outsiders if c.candidate not in names)),
+            winner=winner,
             own=own,
             baseline=default if started and self._rivals is None else rival,
             noise=measured.noise,
+            noisy=noisy,
+        )
+
+    def _on_the_holders_threads(
+        self, measured: Measurements, ours: list[int], holders: list[int | None]
+    ) -> list[int]:
+        """Those that use as many threads as the incumbent, or else as the default config.
+
+        Beside other work fewer threads are truly faster, but only until that work ends.
+        """
+        threads = {
+            position: self._subject.threads(measured.contenders[position].candidate)
+            for position in ours
+            if may_win(measured.contenders[position])
+        }
+        holder = next((position for position in holders if position in threads), None)
+        return ours if holder is None else [p for p in threads if threads[p] == threads[holder]]
+
+    def _through_noise(
+        self, measured: Measurements, among: list[int | None], incumbents: list[int]
+    ) -> int | None:
+        """The winner of a noisy final, in which a rival would keep a tie with anything.
+
+        Other work only ever adds to a time, so each contender counts by the best that it has
+        shown, here or in the search. An incumbent still stays unless it is clearly beaten.
+        """
+
+        def least_cost(position: int) -> float:
+            contender = measured.contenders[position]
+            shown = [
+                self._trial(contender.candidate),
+                *map(contender.with_value, contender.samples),
+            ]
+            return min(map(self.screening.cost, shown))
+
+        standing = [p for p in among if p is not None and may_win(measured.contenders[p])]
+        kept = choose(measured, standing, incumbents, self._subject.goal)
+        return kept if kept in incumbents else min(standing, key=least_cost, default=None)
+
+    def _at_sustained_power(self, final: Final, sample_s: float) -> Final:
+        """Times our choice and the baseline again on long samples, which then count.
+
+        Long samples are fair to a rival but far noisier, so short ones have chosen among our
+        configs. A winner of ours that is new must be ahead here too.
+        """
+        if final.winner is None or final.own is None or final.baseline is None:
+            return final
+        again = list(dict.fromkeys((final.own, final.baseline, final.winner)))
+        entered = [enter(self._trial(final.contenders[p].candidate), "sustained") for p in again]
+        measured = measure_sustained(
+            self._subject, entered, self._effort.sustained_rounds, sample_s, self._seed
+        )
+        if any(contender.status != "ok" for contender in measured.contenders):
+            # One has failed under the long load. It is out, and the final is held without it.
+            self._failed |= {c.candidate: c.trial for c in measured.contenders if c.status != "ok"}
+            finalists = [contender.candidate for contender in final.with_role("best")]
+            return self._at_sustained_power(self._final(finalists, deadline=0), sample_s)
+        own, baseline = measured.contenders[:2]
+        keeps_a_tie = final.noisy or {"incumbent", "rival"} & {
+            *final.contenders[final.winner].roles
+        }
+        holders = [again.index(final.winner)] if keeps_a_tie else []
+        winner = choose(replace(measured, noise=final.noise), range(len(again)), holders)
+        first = len(final.contenders)
+        return replace(
+            final,
+            contenders=(*final.contenders, *measured.contenders),
+            winner=first + (winner or 0),
+            own=first,
+            baseline=first + 1,
+            sustained_speedup=baseline.value / own.value,
         )
 
     def _neighbours(self, centre: Candidate, deadline: float) -> Measurements:
@@ -163,8 +231,8 @@ class Contest:
 
     def _trial(self, candidate: Candidate) -> Trial:
         """The search's trial, or else one that counts towards no limit."""
-        if candidate in self.screening.trials:
-            return self.screening.trials[candidate]
+        if known := self._failed.get(candidate) or self.screening.trials.get(candidate):
+            return known
         if candidate not in self._unlogged:
             self._unlogged[candidate] = self._subject.trial(candidate)
         return self._unlogged[candidate]

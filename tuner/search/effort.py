@@ -18,7 +18,7 @@ class Effort:
     sample_s: tuple[float, float]
     neighbours: bool  # whether to measure the winner with each one value changed
     warm_rounds: int = 1  # rounds that bring the device to a steady state, and are dropped
-    settled_rounds: int = 0  # of a second final on long samples, where short ones mislead
+    sustained_rounds: int = 4  # of long samples after the final, at a card's power limit
     final_share: float = 0.3  # of a problem's time
 
 
@@ -42,7 +42,7 @@ FULL = Effort(
     noise=0.005,
     sample_s=(0.004, 0.012),
     neighbours=True,
-    settled_rounds=6,
+    sustained_rounds=8,
     final_share=0.4,
 )
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tuner.search.effort import Effort
+from tuner.search.effort import FULL, Effort
 from tuner.search.statistics import estimate, is_gain, noise_floor
 from tuner.search.subject import Rejected, Subject
 from tuner.store.records import Candidate, Contender, Goal, Role, Trial
@@ -14,7 +14,6 @@ from tuner.store.records import Candidate, Contender, Goal, Role, Trial
 _ROUNDS_TO_PLAN = 1.5  # times the fewest: samples are sized so that this many fit the time left
 _SLOW_FINAL_S = 10.0  # a late final that has taken so long may end after fewer rounds
 _SLOW_ROUNDS = 5
-_SUSTAINED_S = 0.4
 
 
 @dataclass(frozen=True)
@@ -70,20 +69,21 @@ def measure_in_rounds(
             if noise is None or noise <= effort.noise or time.monotonic() >= deadline:
                 break
     return Measurements(
-        tuple(_settled(c, samples.get(position)) for position, c in enumerate(contenders)), noise
+        tuple(_with_estimate(c, samples.get(position)) for position, c in enumerate(contenders)),
+        noise,
     )
 
 
-def sustained_speedup(subject: Subject, ours: Candidate, theirs: Candidate) -> float | None:
-    """Their time over ours, with each running alone for long enough to settle at its own clock.
+def measure_sustained(
+    subject: Subject, entered: Sequence[Contender], rounds: int, sample_s: float, seed: int = 0
+) -> Measurements:
+    """A fixed number of rounds on samples so long that each contender runs at its own clock.
 
-    In rounds all share one clock, which at the power limit flatters the hungrier kernel: on an H200
-    a lead of 1.21 over cuDNN was 1.14 alone. That is too slow and too noisy to choose a winner by.
+    On short samples all share one clock, which at a card's power limit flatters the kernel that
+    draws more: on an H200 a lead of 1.21 over cuDNN was 1.14 when sustained.
     """
-    try:
-        return subject.sampler(theirs)(_SUSTAINED_S) / subject.sampler(ours)(_SUSTAINED_S)
-    except Rejected:
-        return None
+    effort = replace(FULL, rounds=(rounds, rounds), sample_s=(sample_s, sample_s), warm_rounds=0)
+    return measure_in_rounds(subject, entered, effort, seed=seed, twin=False)
 
 
 def choose(
@@ -131,7 +131,7 @@ def _rounded(value: float) -> float:
     return float(f"{value:.9g}")
 
 
-def _settled(contender: Contender, samples: list[float] | None) -> Contender:
+def _with_estimate(contender: Contender, samples: list[float] | None) -> Contender:
     if samples is None:
         return contender.with_value(None)
     found = estimate(samples)

@@ -49,9 +49,20 @@ class Subject(ABC):
         """Equal for candidates that share a build."""
         return candidate
 
-    def settling_s(self) -> float:
-        """Asked after a final: how long a sample must be to owe nothing to the one before it."""
+    def sustained_sample_s(self) -> float:
+        """How long a sample must be to show the speed that can be kept up; 0 if any sample does.
+
+        It is asked straight after a final, as is `is_contended`.
+        """
         return 0.0
+
+    def is_contended(self) -> bool:
+        """Whether other work is taking turns on the cores that the candidates run on."""
+        return False
+
+    def threads(self, candidate: Candidate) -> int | None:
+        """How many of the host's threads it runs on, if that is known."""
+        return None
 
     def fingerprint(self, candidate: Candidate) -> str:
         """Once built: equal for candidates that would do just the same, or empty if unknown."""

@@ -73,6 +73,11 @@ class Entry(Choice):
         """The winner, and then our own best where that is another."""
         return (self, self.own) if self.own else (self,)
 
+    @property
+    def evidence_rank(self) -> tuple[bool, bool]:
+        """The lower, the more its times say of a model. Compare times only within one rank."""
+        return self.noisy, self.timing is TimingMethod.BACK_TO_BACK
+
 
 @dataclass(frozen=True)
 class Lookup:

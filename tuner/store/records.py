@@ -1,6 +1,6 @@
 """What a run folder holds. A report is built from these alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
 from tuner.backends.compiler import Resources
@@ -86,6 +86,10 @@ class Contender(Trial):
     samples: tuple[float, ...] = ()  # one a round
     interval: tuple[float, float] | None = None
 
+    @property
+    def trial(self) -> Trial:
+        return Trial(**{field.name: getattr(self, field.name) for field in fields(Trial)})
+
 
 @dataclass(frozen=True)
 class Ceilings:
@@ -126,6 +130,12 @@ class Final:
 
     def with_role(self, role: Role) -> list[Contender]:
         return [contender for contender in self.contenders if role in contender.roles]
+
+    def on_short_samples(self, contender: Contender) -> Contender:
+        """Its entry in the final proper, for one that was timed again at sustained power."""
+        if "sustained" not in contender.roles:
+            return contender
+        return next(c for c in self.contenders if c.candidate == contender.candidate)
 
 
 @dataclass(frozen=True)

@@ -117,11 +117,6 @@ class RunWriter:
             for file in self._files.values():
                 os.fsync(file.fileno())
 
-    def write_table(self) -> None:
-        with writing(self.folder / TABLE):
-            table = trials_csv(_read_lines(self.folder / TRIALS, Trial))
-            replace_atomically(self.folder / TABLE, table.encode(errors="backslashreplace"))
-
     def __enter__(self) -> Self:
         return self
 

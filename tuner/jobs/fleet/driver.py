@@ -77,13 +77,12 @@ class Driver:
         ledger = ray.remote(Ledger).options(num_cpus=0, resources=_ON_THE_HEAD)
         self._ledger: Any = ledger.remote()
         with contextlib.ExitStack() as stack:
-            writers = [stack.enter_context(campaign.open()) for campaign in campaigns]
+            for campaign in campaigns:
+                stack.enter_context(campaign.open())
             stack.callback(self._withdraw)
             for pool, campaign in zip(pools, campaigns, strict=True):
                 self._submit(pool, campaign, start_up_s)
             self._collect()
-            for writer in writers:
-                writer.write_table()
         if missing := len(self._jobs) - self._finished:
             raise TunerError(
                 f"{missing} of {len(self._jobs)} problems were not finished. To go on:\n"

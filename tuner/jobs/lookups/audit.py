@@ -72,6 +72,8 @@ def _audit_file(path: Path) -> FileAudit:
     for entry in lookup.entries:
         name = str(entry.problem)
         floor = floor_us(entry.problem, lookup.device, _ceilings(path, entry, read)) or 0
+        if entry.noisy:
+            warnings.append(Finding(name, "noisy: it was chosen on a busy machine"))
         for label, choice in zip(("", "own: "), entry.choices, strict=False):
             found = standing(choice, entry.problem, lookup.device, compilers=False)
             if found.state == "stale":
@@ -141,8 +143,11 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
     if entry.own:
         yield from (f"own: {fault}" for fault in _choice_faults(entry.own, own, manifest))
 
-    rounds = len(winner.samples) if winner else 0
-    if rounds >= _FEWEST_SAMPLES and not _holds_its_place(final, rounds):
+    if entry.timing is not manifest.timing:
+        yield f"it claims to be timed {entry.timing.phrase}, and its run was not"
+    if entry.noisy != final.noisy:
+        yield "`noisy` is not that of its final"
+    if not (final.noisy or _holds_its_place(final)):
         yield "another contender of its final is faster by more than the noise"
     if entry.baseline is None:
         return
@@ -152,19 +157,25 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
         yield from (f"baseline: {fault}" for fault in _time_faults(entry.baseline.time_us, rival))
 
 
-def _holds_its_place(final: Final, rounds: int) -> bool:
-    """The final's own rule, on times taken afresh from the samples."""
-    contenders = [
-        position for position, c in enumerate(final.contenders) if len(c.samples) == rounds
-    ]
-    timed = tuple(
-        c.with_value(estimate(c.samples).value) if position in contenders else c
-        for position, c in enumerate(final.contenders)
-    )
-    return choose(Measurements(timed, final.noise), contenders, [final.winner]) in (
-        final.winner,
-        None,
-    )
+def _holds_its_place(final: Final) -> bool:
+    """After rounds at sustained power, our best config must also have held its place before."""
+    winner, own = final.at(final.winner), final.at(final.own)
+    if winner and own and "sustained" in winner.roles:
+        ours = [c for c in final.contenders if not {"rival", "sustained"} & {*c.roles}]
+        return _is_unbeaten(winner, final.with_role("sustained"), final.noise) and _is_unbeaten(
+            final.on_short_samples(own), ours, final.noise
+        )
+    return winner is None or _is_unbeaten(winner, final.contenders, final.noise)
+
+
+def _is_unbeaten(holder: Contender, others: Sequence[Contender], noise: float | None) -> bool:
+    """The final's own rule, on times taken afresh from the samples of the same rounds."""
+    rounds = len(holder.samples)
+    if rounds < _FEWEST_SAMPLES:
+        return True  # that is a fault of its own
+    paired = (c for c in (holder, *others) if len(c.samples) == rounds)
+    timed = tuple(c.with_value(estimate(c.samples).value) for c in paired)
+    return choose(Measurements(timed, noise), range(len(timed)), [0]) in (0, None)
 
 
 def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest) -> Iterator[str]:

@@ -20,8 +20,10 @@ from tuner.store.tiers import LookupFile
 
 RULE = (
     "For each problem, an entry that can run beats one that cannot, one from the current kernel "
-    "source beats a stale one, and then the faster wins. Times that differ by less than their "
-    "intervals or 2% tie, and the earlier file keeps a tie; the output, if it exists, comes first."
+    "source beats a stale one, one from a quiet machine beats a noisy one, one timed behind a "
+    "kernel beats one timed back to back, and then the faster wins. Times that differ by less than "
+    "their intervals or 2% tie, and the earlier file keeps a tie; the output, if it exists, comes "
+    "first."
 )
 
 _RANKS = {"current": 0, "foreign": 0, "stale": 1, "skipped": 2}
@@ -49,7 +51,8 @@ def merge(paths: Sequence[Path], out: Path) -> Merged:
 
     def replaces(new: Entry, old: Entry) -> bool:
         ours, theirs = (
-            _RANKS[entry_standing(entry, device, compilers=False).state] for entry in (new, old)
+            (_RANKS[entry_standing(entry, device, compilers=False).state], entry.evidence_rank)
+            for entry in (new, old)
         )
         return ours < theirs or (ours == theirs and is_faster(new, old))
 

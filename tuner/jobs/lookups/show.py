@@ -12,8 +12,8 @@ from tuner.jobs.lookups.standing import Standing, entry_standing, is_faster
 from tuner.store.lookup import Entry, read_lookup
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
-Direction = Literal["slower", "faster", "removed", "added", "same"]
-VERDICTS: tuple[Direction, ...] = ("slower", "faster", "removed", "added", "same")
+Direction = Literal["slower", "faster", "not comparable", "removed", "added", "same"]
+VERDICTS: tuple[Direction, ...] = ("slower", "faster", "not comparable", "removed", "added", "same")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +94,8 @@ def _served(name: str, device: Device, files: list[LookupFile]) -> Served:
 def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
     if old is None or new is None:
         return Change(problem, "added" if old is None else "removed", old, new, None)
+    if old.timing is not new.timing:
+        return Change(problem, "not comparable", old, new, None)
     verdict: Direction = "faster" if is_faster(new, old) else "same"
     if is_faster(old, new):
         verdict = "slower"

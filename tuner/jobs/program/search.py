@@ -69,7 +69,6 @@ def tune_program(request: Request, space: Space, progress: Progress) -> tuple[Pa
     with ProgramSubject(recipe) as subject:
         with RunWriter(folder, run.manifest, aliases) as writer:
             final = run.finals[-1] if run.finals else _tune(request, subject, run, writer, progress)
-            writer.write_table()
         finish(folder, progress.warn)
         winner, start = final.at(final.winner), final.at(final.baseline)
         if winner is None:

@@ -1,18 +1,20 @@
 """What a run or a lookup file claims, and whether a new measurement bears it out."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from tuner.core.config import Config
 from tuner.core.problem import Problem
-from tuner.measuring.messages import POWER_LIMITED
+from tuner.core.timing import TimingMethod
+from tuner.measuring.timing import SUSTAINED_SAMPLE_S
 from tuner.report.subjects import subjects
-from tuner.search.effort import FULL
+from tuner.search.effort import FULL, QUICK
 from tuner.search.final import may_win
+from tuner.store.hindrances import Hindrance, from_released_notes
 from tuner.store.lookup import Choice, Entry
-from tuner.store.records import TORCH, Candidate, Contender, Goal
+from tuner.store.records import TORCH, Candidate, Contender, Final, Goal
 from tuner.store.run import Run
 
 ClaimStatus = Literal["holds", "better", "slower", "wrong", "failed", "not comparable", "skipped"]
@@ -23,6 +25,17 @@ FAILING: tuple[ClaimStatus, ...] = ("slower", "wrong", "failed")
 MARGIN = 0.07
 WIDE_MARGIN = 0.20  # a CPU shares its caches, and a run times unfused attention outside its final
 BUSY_MARGIN = 1.0  # on a busy device, only a kernel that takes twice as long stands out
+
+
+@dataclass(frozen=True)
+class LongSamples:
+    """How a claim was measured at a card's power limit."""
+
+    rounds: int
+    seconds: float
+
+
+_RELEASED_LONG_SAMPLES = LongSamples(6, 0.12)  # release 0.1 took these in some finals of --full
 
 
 @dataclass(frozen=True)
@@ -72,8 +85,9 @@ class Claim:
     problem: Problem | None  # None for a whole program
     title: str
     stated: Comparison
+    timing: TimingMethod = TimingMethod.BACK_TO_BACK
     was_busy: bool = False
-    was_settled: bool = False  # its final was held on long samples, at the power limit
+    long_samples: LongSamples | None = None
 
 
 def run_claims(run: Run) -> Iterator[Claim]:
@@ -84,27 +98,48 @@ def run_claims(run: Run) -> Iterator[Claim]:
         for position in dict.fromkeys((tuned.final.winner, tuned.final.own)):
             if ours := tuned.final.at(position):
                 stated = Comparison(Figure.of(ours), baseline, tuned.goal)
-                notes = tuned.final.notes
-                settled = POWER_LIMITED in notes and len(ours.samples) == FULL.settled_rounds
-                yield Claim(tuned.problem, str(tuned.title), stated, is_busy(notes), settled)
+                yield Claim(
+                    tuned.problem,
+                    str(tuned.title),
+                    stated,
+                    timing=run.manifest.timing,
+                    was_busy=any(found.is_other_work for found in _hindrances(tuned.final)),
+                    long_samples=_long_samples(ours, tuned.final),
+                )
+
+
+def _hindrances(final: Final) -> tuple[Hindrance, ...]:
+    return final.hindrances or from_released_notes(final.notes)
+
+
+def _long_samples(ours: Contender, final: Final) -> LongSamples | None:
+    if "sustained" in ours.roles:
+        effort = FULL if len(ours.samples) >= FULL.sustained_rounds else QUICK
+        return LongSamples(effort.sustained_rounds, SUSTAINED_SAMPLE_S)
+    was_limited = not final.hindrances and Hindrance.POWER_LIMIT in _hindrances(final)
+    was_long = was_limited and len(ours.samples) == _RELEASED_LONG_SAMPLES.rounds
+    return _RELEASED_LONG_SAMPLES if was_long else None
 
 
 def entry_claims(entry: Entry, known: Claim | None = None) -> Iterator[Claim]:
     """What is `known` from its run adds what a lookup file does not hold of the baseline."""
     problem = entry.problem
+    known = known if known and known.timing is entry.timing else None
     baseline = known.stated.baseline if known else None
     if entry.baseline:
         config = Config(backend=entry.baseline.backend)
         reach = (baseline or Figure.of(entry)).reach
         baseline = Figure(TORCH, config, entry.baseline.time_us, reach)
+    # A run that timed behind a kernel took long samples whenever its card was at the power limit.
+    long_samples = None
+    if entry.timing is TimingMethod.BEHIND_KERNEL and entry.baseline:
+        long_samples = LongSamples(QUICK.sustained_rounds, SUSTAINED_SAMPLE_S)
     for choice in entry.choices:
         stated = Comparison(Figure.of(choice), baseline)
-        yield replace(known, stated=stated) if known else Claim(problem, str(problem), stated)
-
-
-def is_busy(notes: Iterable[str]) -> bool:
-    """Throttling alone is how a card runs under load, and leaves ratios as they are."""
-    return any("busy" in note for note in notes)
+        if known:
+            yield replace(known, stated=stated)
+        else:
+            yield Claim(problem, str(problem), stated, entry.timing, entry.noisy, long_samples)
 
 
 def fault(ours: Contender) -> tuple[ClaimStatus, str] | None:

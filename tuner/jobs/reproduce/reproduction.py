@@ -27,14 +27,12 @@ from tuner.jobs.reproduce.claims import FAILING, Claim, ClaimStatus, Comparison,
 from tuner.jobs.reproduce.originals import Difference, Original, read_original
 from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
-from tuner.search.effort import FULL, QUICK, Effort
-from tuner.search.final import enter, measure_in_rounds
+from tuner.search.effort import QUICK, Effort
+from tuner.search.final import enter, measure_in_rounds, measure_sustained
 from tuner.search.subject import Subject
 from tuner.store.records import TORCH, Candidate, Contender
 
-# The margin is 7%, so the rounds need no more precision than quick's.
-_EFFORT = replace(QUICK, settled_rounds=FULL.settled_rounds)
-_HEAT_S = 1.5
+_ROUNDS_S = 1.5  # for the short samples of one attempt
 _ATTEMPTS = 3  # a claim is slower only if it is so every time
 
 
@@ -159,18 +157,20 @@ def _loaded_and_measured(
     supervisor: Supervisor, subject: AttentionSubject, stated: list[Claim]
 ) -> list[Finding]:
     try:
-        refusal = subject.load().refusal
+        refusal = subject.load(stated[0].timing).refusal
     except TunerError as error:
         return [_finding(claim, "failed", str(error)) for claim in stated]
     if refusal:
         return [_finding(claim, "skipped", refusal) for claim in stated]
 
     def margin() -> float:
-        if stated[0].was_busy or claims.is_busy((*supervisor.facts.busy, *subject.hindrances())):
+        hindrances = (*supervisor.facts.hindrances, *subject.hindrances())
+        if stated[0].was_busy or any(hindrance.is_other_work for hindrance in hindrances):
             return claims.BUSY_MARGIN
         return claims.WIDE_MARGIN if supervisor.facts.device.vendor == "cpu" else claims.MARGIN
 
-    return measure_claims(subject, stated, _EFFORT, margin)
+    # The margin is 7%, so the rounds need no more precision than quick's.
+    return measure_claims(subject, stated, QUICK, margin)
 
 
 def _program(original: Original, spaces: Sequence[Path], listener: Listener) -> Reproduction:
@@ -218,13 +218,11 @@ def measure_claims(
     entered = [enter(subject.trial(name), "best") for name in names]
     findings: dict[Claim, Finding] = {}
     for attempt in range(_ATTEMPTS):
-        deadline = time.monotonic() + _HEAT_S
+        deadline = time.monotonic() + _ROUNDS_S
         measured = measure_in_rounds(subject, entered, effort, deadline=deadline, seed=attempt)
         # At the power limit short samples give another ratio, which would hide a loss of a tenth.
-        if stated[0].was_settled and (sample_s := subject.settling_s()):
-            rounds = effort.settled_rounds
-            long = replace(effort, rounds=(rounds, rounds), sample_s=(sample_s, sample_s))
-            measured = measure_in_rounds(subject, entered, long, seed=attempt, twin=False)
+        if (long := stated[0].long_samples) and subject.sustained_sample_s():
+            measured = measure_sustained(subject, entered, long.rounds, long.seconds, seed=attempt)
         results, allowed = dict(zip(names, measured.contenders, strict=False)), margin()
         for claim in stated:
             if claim not in findings or findings[claim].verdict == "slower":

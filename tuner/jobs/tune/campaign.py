@@ -13,6 +13,7 @@ from tuner.core.cores import usable_cores
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import Aliases
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row
 from tuner.families.family import Family
 from tuner.jobs.tune.budget import Overrun
@@ -247,6 +248,7 @@ class Campaign:
         request, families = self._request, [self._families[name] for name in self._searched]
         return new_manifest(
             request,
+            timing=TimingMethod.for_device(facts.device),
             versions=facts.versions,
             device=facts.device,
             spaces=tuple(

@@ -43,18 +43,24 @@ def entry_of(
         baseline=Baseline(baseline.config["backend"], baseline.value) if baseline else None,
         run=manifest.id,
         own=choice(own) if own and winner.kernel == TORCH else None,
+        timing=manifest.timing,
+        noisy=final.noisy,
     )
 
 
-def still_holds(old: Choice | None, new: Choice | None) -> bool:
-    """Whether a new final only confirms an old choice, so that its file need not change."""
-    if old is None or new is None:
-        return old is new
-    same = all(
-        getattr(old, f) == getattr(new, f) for f in ("kernel", "config", "source_hash", "compiler")
-    )
-    timely = new.time_us / _OUTDATED < old.time_us < new.time_us * _OUTDATED
-    return same and timely and still_holds(getattr(old, "own", None), getattr(new, "own", None))
+def still_holds(old: Entry, new: Entry) -> bool:
+    """Whether a new final only confirms an old entry, so that its file need not change."""
+    if _identities(old) != _identities(new):
+        return False
+    if new.noisy:  # its times are no better than whatever the file has
+        return True
+    pairs = zip(old.choices, new.choices, strict=True)
+    timely = all(1 / _OUTDATED < a.time_us / b.time_us < _OUTDATED for a, b in pairs)
+    return timely and old.timing is new.timing and not old.noisy
+
+
+def _identities(entry: Entry) -> list[tuple[object, ...]]:
+    return [(c.kernel, c.config, c.source_hash, c.compiler) for c in entry.choices]
 
 
 def choices(entry: Entry) -> tuple[Candidate, ...]:

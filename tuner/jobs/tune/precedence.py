@@ -35,7 +35,7 @@ class Precedence:
             return False
         if old.run == self._id:  # it is of this very final, unless the logs have lost their end
             return new.problem not in self._met
-        is_overtaken = old != self.at_start.get(new.problem) and old.time_us < new.time_us
+        is_overtaken = old != self.at_start.get(new.problem) and _is_better(old, new)
         if is_overtaken or (self._is_resumed and self._is_newer(old, new)):
             self.outranked.add(new.problem)
             return False
@@ -49,4 +49,11 @@ class Precedence:
         if met is None or Candidate(old.kernel, old.config) in met:
             return False
         # Our final never met it, so a merge or an editor may have put it there since.
-        return started is None or old.time_us < new.time_us
+        return started is None or _is_better(old, new)
+
+
+def _is_better(old: Entry, new: Entry) -> bool:
+    """Times count only between entries that were measured alike."""
+    if old.evidence_rank != new.evidence_rank:
+        return old.evidence_rank < new.evidence_rank
+    return old.time_us < new.time_us

@@ -162,6 +162,8 @@ def _changes(old: Manifest, new: Manifest) -> list[str]:
         changes.append(f"the effort (it was --{old.effort})")
     if old.seed != new.seed:
         changes.append(f"the seed (it was {old.seed})")
+    if old.timing is not new.timing:
+        changes.append(f"the timing method (it was {old.timing.phrase})")
     before, after = ({space.kernel: space for space in m.spaces} for m in (old, new))
     if before.keys() != after.keys():
         changes.append("the choice of kernels")

@@ -10,12 +10,10 @@ from tuner.core.device import Device
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.families.family import Family, Refusal, likeliest_first
-from tuner.measuring.messages import POWER_LIMITED
 from tuner.measuring.subject import AttentionSubject, pytorch
 from tuner.measuring.supervisor import Supervisor
 from tuner.search.contest import Contest
 from tuner.search.effort import Effort
-from tuner.search.final import sustained_speedup
 from tuner.search.subject import Participants
 from tuner.store.records import TORCH, Candidate, Contender, Final, Trial
 
@@ -78,6 +76,8 @@ class Tuning:
             return skipped(skipped=loading.refusal)
 
         rivals = [pytorch(name) for name in loading.rivals]
+        # An incumbent that can no longer run here is still a rival, and fails as one.
+        rivals += (c for c in self._candidates.incumbents if c.kernel == TORCH and c not in rivals)
         on_baseline(self._contest.survey(rivals, _UNFUSED))
         # A slow set-up, as on a worker's first problem, must not leave this one without a search.
         seconds = max(seconds, time.monotonic() - start + _LEAST_SHARE * seconds)
@@ -95,16 +95,16 @@ class Tuning:
         return replace(final, ceilings=loading.ceilings, seconds=round(time.monotonic() - start, 3))
 
     def _with_conditions(self, final: Final) -> Final:
-        notes = [*self._supervisor.facts.busy, *self._subject.hindrances()]
+        hindrances = (*self._supervisor.facts.hindrances, *self._subject.hindrances())
+        notes = [hindrance.note for hindrance in hindrances]
         if final.noise and final.noise > _NOISY:
             notes.append(
                 f"timings were noisy, so gains under {final.noise:.0%} went unseen; "
                 "tune again on an idle device"
             )
-        own, baseline, alone = final.at(final.own), final.at(final.baseline), None
-        if own and baseline and POWER_LIMITED in notes:
-            alone = sustained_speedup(self._subject, own.candidate, baseline.candidate)
-        return replace(final, notes=tuple(notes), sustained_speedup=alone)
+        if final.noisy:
+            notes.append("the winner is a cautious choice, and its entry is marked as noisy")
+        return replace(final, hindrances=hindrances, notes=tuple(notes))
 
 
 def phases_s(task: Task, seconds: float) -> tuple[float, float, float]:

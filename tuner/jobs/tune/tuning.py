@@ -136,9 +136,8 @@ def _on_this_machine(
         campaign = Campaign(request, rows, families, supervisor.facts, progress)
         for warning in supervisor.facts.warnings:
             progress.warn(warning)
-        with campaign.open() as writer:
+        with campaign.open():
             campaign.run_on(supervisor, started)
-            writer.write_table()
     return [campaign]
 
 
