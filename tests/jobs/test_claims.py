@@ -121,6 +121,7 @@ def test_a_claim_keeps_the_method_of_its_run_or_entry(tmp_path, timing):
     ("recorded", "was_busy"),
     [
         ({"hindrances": (Hindrance.GPU_BUSY,)}, True),
+        ({"noisy": True}, True),
         ({"hindrances": (Hindrance.POWER_LIMIT,)}, False),
         ({"notes": ("the GPU was 87% busy before tuning began",)}, True),
         ({"notes": ("the CPU was busy with other work",)}, True),

@@ -95,6 +95,7 @@ def run_claims(run: Run) -> Iterator[Claim]:
     for tuned in subjects(run):
         fallbacks = [c for c in (tuned.baseline, tuned.unfused) if c and c.status == "ok"]
         baseline = Figure.of(fallbacks[0]) if fallbacks else None
+        was_busy = tuned.final.noisy or any(h.is_other_work for h in _hindrances(tuned.final))
         for position in dict.fromkeys((tuned.final.winner, tuned.final.own)):
             if ours := tuned.final.at(position):
                 stated = Comparison(Figure.of(ours), baseline, tuned.goal)
@@ -103,7 +104,7 @@ def run_claims(run: Run) -> Iterator[Claim]:
                     str(tuned.title),
                     stated,
                     timing=run.manifest.timing,
-                    was_busy=any(found.is_other_work for found in _hindrances(tuned.final)),
+                    was_busy=was_busy,
                     long_samples=_long_samples(ours, tuned.final),
                 )
 
