@@ -26,10 +26,10 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import tuner
 from tuner.backends import open_backend
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
 from tuner.core.workload import Row, read_workload, workload_text
 from tuner.jit.rotation import Rotation
+from tuner.operations.inputs import random_inputs
 from tuner.runtime import catalog
 from tuner.runtime.call import Call
 from tuner.runtime.options import Options

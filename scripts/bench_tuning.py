@@ -21,9 +21,7 @@ import torch
 
 from tuner.backends import open_backend
 from tuner.core.config import Config
-from tuner.core.cost import tensor_bytes
 from tuner.core.device import Device
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
 from tuner.core.workload import read_workload
 from tuner.families import NAMES, built_in
@@ -35,6 +33,8 @@ from tuner.jit.kernel import Kernel
 from tuner.measuring.probes import extra_bytes
 from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
+from tuner.operations.cost import tensor_bytes
+from tuner.operations.inputs import random_inputs
 from tuner.search.effort import QUICK
 from tuner.search.final import choose, enter, measure_in_rounds
 from tuner.store.records import Candidate

@@ -88,7 +88,7 @@ def launch_sample(name: str, configs: int, seed: int) -> bool:
                     if (tensor := getattr(case.inputs, field)) is not None
                 }
                 output, _ = kernel(replace(case.inputs, **on_gpu))
-                right = case.reference.error(output.cpu()) <= case.tolerance
+                right = case.expected.error(output.cpu()) <= case.expected.tolerance
                 print(f"{'right' if right else 'WRONG'}: {case.name}; {config}", flush=True)
                 all_right &= right
     return all_right

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import CHOICES, Problem, Variant
 from tuner.jit.cases import Case
 from tuner.jit.check import check
 from tuner.jit.extremes import with_nan_in_padding
+from tuner.operations.inputs import random_inputs
 
 _HEAD_DIMS = (8, 16, 32, 32, 40, 64, 64, 72, 96, 128, 136, 256)
 _LENGTHS = (1, 2, 7, 16, 43, 64, 65, 100, 128, 191)

@@ -15,7 +15,7 @@ import torch
 from tests.devices import GPUS, MI300X, RX_7900_XTX
 from tests.toolchains import require_compiler
 from tuner.backends import hip
-from tuner.backends.arguments import Arguments
+from tuner.backends.arguments import Arguments, View
 from tuner.backends.compiler import Source
 from tuner.backends.gpu import GpuBackend
 from tuner.backends.launcher import Driver
@@ -25,14 +25,21 @@ from tuner.core.paths import shipped
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.jit.build import build
+from tuner.operations.forward import AttentionArgs
 
 STREAM = 0x5EA
 LAUNCH_US = 250  # what the stand-in's clock charges for a launch
 POINTERS = tuple(range(2**40, 2**40 + 7 * 16, 16))
 PROBLEM = Problem(2, 6, 5, 32, kv_heads=3, kv_len=9, causal=True, softcap=30.0)
-ARGUMENTS = Arguments(
-    PROBLEM, 0.5, (2**33, 2, 3), (4, 5, 6), (7, 8, 9), (10, 11, 12), (13, 0, 15, 1)
-)
+STRIDES = {
+    "query": (2**33, 2, 3, 1),
+    "key": (4, 5, 6, 1),
+    "value": (7, 8, 9, 1),
+    "output": (10, 11, 12, 1),
+    "mask": (13, 0, 15, 1),
+}
+VIEWS = {name: View((2, 3, 9, 32), strides, 2) for name, strides in STRIDES.items()}
+ARGUMENTS = Arguments(AttentionArgs, PROBLEM, 0.5, VIEWS | {"lse": None, "workspace": None})
 FIRST = Launch("first", 256, (70000, 3, 2), 40960, integers=(-7, 8))
 SECOND = Launch("second", 64, integers=(1, 2))
 KERNELS = """
@@ -121,7 +128,7 @@ def test_matrix_units_follow_the_architecture():
 
 def test_a_launch_arrives_whole_on_its_own_device(stand_in, radeon, radeon_code):
     launcher = radeon.prepare(radeon.load(radeon_code), Plan((FIRST, SECOND)), ARGUMENTS)
-    launcher(*POINTERS, STREAM)
+    launcher(STREAM, *POINTERS)
 
     query, key, value, output, mask, lse, workspace = POINTERS
     first, second = launches(stand_in)
@@ -152,7 +159,7 @@ def test_a_launch_arrives_whole_on_its_own_device(stand_in, radeon, radeon_code)
 def test_the_timer_reports_the_mean_of_a_call(stand_in, radeon, radeon_code):
     launcher = radeon.prepare(radeon.load(radeon_code), Plan((FIRST, SECOND)), ARGUMENTS)
     timer = radeon.timer(
-        [functools.partial(launcher, *POINTERS, STREAM)] * 3, TimingMethod.BACK_TO_BACK
+        [functools.partial(launcher, STREAM, *POINTERS)] * 3, TimingMethod.BACK_TO_BACK
     )
     assert [timer(1), timer(4)] == pytest.approx([2 * LAUNCH_US] * 2)
     assert len(launches(stand_in)) == (1 + 4 + 2) * 3 * 2  # each timing starts with an untimed pass
@@ -161,7 +168,7 @@ def test_the_timer_reports_the_mean_of_a_call(stand_in, radeon, radeon_code):
 def test_each_call_follows_a_spacer_whose_shortest_time_is_taken_off(stand_in, radeon, radeon_code):
     def launching(*plan):
         launcher = radeon.prepare(radeon.load(radeon_code), Plan(plan), ARGUMENTS)
-        return functools.partial(launcher, *POINTERS, STREAM)
+        return functools.partial(launcher, STREAM, *POINTERS)
 
     call, spacer, spacer_launches = launching(FIRST, FIRST, FIRST), launching(SECOND), 2
     radeon._spacer = lambda: [spacer() for _ in range(spacer_launches)]
@@ -200,7 +207,7 @@ def test_a_refused_launch_is_named_and_leaves_no_error_for_torch_to_find(
 ):
     plan = Plan((replace(FIRST, **change),))
     with pytest.raises(RuntimeError, match=message):
-        radeon.prepare(radeon.load(radeon_code), plan, ARGUMENTS)(*POINTERS, STREAM)
+        radeon.prepare(radeon.load(radeon_code), plan, ARGUMENTS)(STREAM, *POINTERS)
     assert (launches(stand_in), stand_in.hipGetLastError(), current_device(stand_in)) == ([], 0, 0)
 
 

@@ -65,14 +65,15 @@ class Emulator:
     def prepare(self, module, plan, arguments):
         packed = arguments.pack()
 
-        def launcher(*addresses):
-            *pointers, _stream = addresses
-            args = struct.pack("7Q", *pointers) + packed[56:]
+        def launcher(_stream, *tensors):
+            args = bytearray(packed)
+            for offset, tensor in zip(arguments.pointer_offsets, tensors, strict=True):
+                struct.pack_into("Q", args, offset, 0 if tensor is None else tensor.data_ptr())
             self._mirrored = not self._mirrored
             if plan.workspace_bytes:
-                ctypes.memset(pointers[-1], 0xFF, plan.workspace_bytes)
+                tensors[-1].fill_(0xFF)
             for launch in plan.launches:
-                self._run(module, launch, args)
+                self._run(module, launch, bytes(args))
 
         return launcher
 

@@ -14,6 +14,7 @@ from tuner.backends.compiler import Source
 from tuner.backends.plan import Launch, Plan
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
+from tuner.operations.forward import AttentionArgs
 
 THREADS = list(range(128))
 SHARED_BYTES = 4096
@@ -27,11 +28,11 @@ def run(entry, integer, device=A100, query=None):
     emulator = Emulator(device)
     module = emulator.load(toolchain.submit(source).result().code)
     launch = Launch(entry, 128, (len(query) // 128, 1, 1), SHARED_BYTES, integers=(integer,))
-    arguments = Arguments(Problem(1, 1, 1, 8), 1.0, *[(0, 0, 0)] * 4, (0, 0, 0, 0))
+    arguments = Arguments(AttentionArgs, Problem(1, 1, 1, 8), 1.0, {"query": None, "output": None})
     launcher = emulator.prepare(module, Plan((launch,)), arguments)
     outputs = [torch.zeros_like(query) for _ in range(2)]
     for output in outputs:
-        launcher(query.data_ptr(), 0, 0, output.data_ptr(), 0, 0, 0, 0)
+        launcher(0, query, output)
     return [output.tolist() for output in outputs]
 
 

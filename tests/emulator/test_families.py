@@ -9,7 +9,7 @@ from tests import devices
 from tests.emulator.emulator import Emulator
 from tests.emulator.layouts import layouts_of
 from tests.samples import random_case, random_config, random_padded_case, random_variant
-from tuner.core.problem import DTYPE_BYTES
+from tuner.core import dtypes
 from tuner.families import built_in
 from tuner.jit.cases import awkward_cases
 from tuner.jit.check import check
@@ -17,7 +17,7 @@ from tuner.jit.check import check
 # One card for each code path; the others' architectures take fewer samples.
 MATRIX_PATHS = (devices.T4, devices.A100, devices.MI300X, devices.RX_7900_XTX, devices.RX_9070_XT)
 PLAIN_PATHS = (devices.GTX_1080, devices.MI210)
-DTYPES = tuple(DTYPE_BYTES)
+DTYPES = tuple(dtypes.DTYPES)
 CASES = 4
 
 

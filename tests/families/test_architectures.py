@@ -10,7 +10,8 @@ from tests import devices
 from tests.samples import random_config, random_variant
 from tests.toolchains import build_with_nvrtc_12, require_compiler
 from tuner.backends import open_backend
-from tuner.core.problem import DTYPE_BYTES, Problem
+from tuner.core.dtypes import DTYPES
+from tuner.core.problem import Problem
 from tuner.families import built_in
 from tuner.jit.build import Builder
 from tuner.jit.cases import awkward_cases
@@ -145,7 +146,7 @@ def test_every_head_dim_has_a_default_and_no_config_exceeds_shared_memory(card):
     """The emulator's bounds check shows that a plan asks for all that its kernel uses."""
     chooser = random.Random(card.name)
     for family in map(built_in, FAMILIES):
-        for dtype in DTYPE_BYTES:
+        for dtype in DTYPES:
             for head_dim in range(8, 257, 8):
                 mask = random_variant(chooser, family, card, dtype).mask
                 problem = Problem(

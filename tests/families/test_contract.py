@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import tuner
 from tests.runtime.answers import assert_right, normal, qkv
 from tuner.backends import open_backend
-from tuner.core.inputs import TORCH_DTYPES
 from tuner.core.problem import Problem
 from tuner.families import NAMES, built_in
 from tuner.jit.build import Builder
+from tuner.operations.inputs import TORCH_DTYPES
 
 # Every variant that this file compiles: dtype, head_dim, v_head_dim, mask and softcap.
 VARIANTS = [

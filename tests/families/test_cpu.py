@@ -17,13 +17,13 @@ from tuner.backends import cxx, open_backend
 from tuner.backends.compiler import Binary, Resources
 from tuner.backends.cpu import CpuBackend
 from tuner.core.config import Config
-from tuner.core.inputs import Inputs, random_inputs
 from tuner.core.problem import Problem, Variant
 from tuner.families.cpu import FAMILY
 from tuner.jit.build import build
 from tuner.jit.cases import Case, awkward_cases, real_cases
 from tuner.jit.check import check, check_fully
 from tuner.jit.kernel import Kernel
+from tuner.operations.inputs import Inputs, random_inputs
 
 HOST = open_backend("cpu").device
 X86 = ("sse2", "avx2", "avx512", "avx512_bf16")

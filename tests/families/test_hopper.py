@@ -6,7 +6,6 @@ import pytest
 from tests.devices import A100, H100
 from tests.toolchains import require_compiler
 from tuner.backends import open_backend
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem, Variant
 from tuner.families import built_in
 from tuner.jit.build import Builder
@@ -14,6 +13,7 @@ from tuner.jit.cases import Case, real_cases
 from tuner.jit.check import check, check_fully
 from tuner.jit.extremes import with_nan_in_padding
 from tuner.jit.kernel import Kernel
+from tuner.operations.inputs import random_inputs
 
 HOPPER = built_in("hopper")
 

@@ -21,14 +21,15 @@ from tests.samples import (
 )
 from tuner.backends import open_backend
 from tuner.core.config import Config
-from tuner.core.inputs import random_inputs
-from tuner.core.problem import DTYPE_BYTES, Problem
+from tuner.core.dtypes import DTYPES
+from tuner.core.problem import Problem
 from tuner.core.workload import read_workload
 from tuner.families.mma import FAMILY
 from tuner.jit.build import Builder, build
 from tuner.jit.cases import awkward_cases
 from tuner.jit.check import check
 from tuner.jit.kernel import Kernel
+from tuner.operations.inputs import random_inputs
 
 CHESS = Problem(64, 24, 64, 32, mask="bias")
 DECODING = Problem(1, 32, 1, 128, kv_heads=8, kv_len=8192, dtype="bf16")
@@ -225,7 +226,7 @@ def card():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPE_BYTES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_random_configs_are_right_on_the_card(card, dtype):
     chooser = random.Random(dtype)
     variants = [random_variant(chooser, FAMILY, card.device, dtype) for _ in range(10)]

@@ -8,9 +8,9 @@ import torch
 from tests.devices import GTX_1080, H100
 from tests.emulator.emulator import Emulator
 from tests.samples import assert_passes, biased
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
 from tuner.families import built_in
+from tuner.operations.inputs import random_inputs
 
 
 @pytest.fixture(params=["mma", "simt"])

@@ -11,12 +11,12 @@ from tests.emulator.emulator import Emulator
 from tests.samples import assert_passes
 from tuner.backends.cpu import CpuBackend
 from tuner.core.config import Config
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
 from tuner.families.simt import FAMILY
 from tuner.jit.build import Builder
 from tuner.jit.cases import awkward_cases
 from tuner.jit.check import check
+from tuner.operations.inputs import random_inputs
 
 
 def emulated(problem, device=GTX_1080, **changes):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
-from tuner.core.reference import reference
 from tuner.jit.baselines import FUSED, UNFUSED, baseline
+from tuner.operations.forward.reference import reference
+from tuner.operations.inputs import random_inputs
 
 FEATURES = {
     "plain": {},
@@ -28,7 +28,7 @@ def test_every_back_end_that_serves_a_problem_computes_it(name, dtype, device):
     if inputs.problem.mask == "bool":
         inputs.mask[..., -1] = True  # unfused attention has no answer for a row with no key
     served = {backend: baseline(backend, inputs) for backend in (*FUSED, UNFUSED)}
-    answer = reference(inputs)
+    answer = reference(inputs)["output"]
     for backend, attend in served.items():
         if attend:
             # Unfused attention also rounds its scores to the input type, as models do.
@@ -43,7 +43,7 @@ def test_every_back_end_that_serves_a_problem_computes_it(name, dtype, device):
 def test_only_unfused_attention_serves_what_the_fused_operator_cannot(feature):
     inputs = random_inputs(Problem(1, 2, 20, 32, dtype="fp32", **feature), "cpu")
     assert [baseline(backend, inputs) for backend in FUSED] == [None] * len(FUSED)
-    answer = reference(inputs)
+    answer = reference(inputs)["output"]
     assert answer.error(baseline(UNFUSED, inputs)(*inputs.tensors)) <= answer.tolerance
 
 
@@ -52,6 +52,6 @@ def test_a_callable_reads_the_tensors_that_it_is_given_and_changes_none(backend)
     problem = Problem(1, 2, 20, 32, dtype="fp32", mask="bias", window_left=5)
     attend = baseline(backend, random_inputs(problem, "cpu", seed=1))
     other, copy = (random_inputs(problem, "cpu", seed=2) for _ in range(2))
-    answer = reference(copy)
+    answer = reference(copy)["output"]
     assert answer.error(attend(*other.tensors)) <= answer.tolerance
     assert all(map(torch.equal, other.tensors, copy.tensors))

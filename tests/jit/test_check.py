@@ -13,9 +13,9 @@ def test_a_pass_records_the_largest_error_of_all_cases_and_every_element():
     binary = build(family.source(variant, config, backend.device))
     kernel = Kernel(backend, family, variant, config, binary)
     cases = awkward_cases(variant, backend.torch_device)
-    errors = [case.reference.error(kernel(case.inputs)[0]) for case in cases]
+    errors = [case.expected.error(kernel(case.inputs)[0]) for case in cases]
 
     verdict = check(kernel, cases)
     assert (verdict.fault, verdict.error) == (None, max(errors))
-    assert verdict.tolerance == cases[errors.index(max(errors))].tolerance
-    assert verdict.compared == sum(case.reference.output.numel() for case in cases)
+    assert verdict.tolerance == cases[errors.index(max(errors))].expected.tolerance
+    assert verdict.compared == sum(case.expected.values.numel() for case in cases)

@@ -9,7 +9,6 @@ import pytest
 
 from tests.devices import A100, GTX_1080, H100, H200, RX_6800, T4
 from tuner.core.config import Config
-from tuner.core.cost import flops
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.paths import shipped
 from tuner.core.problem import Problem
@@ -24,6 +23,7 @@ from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
 from tuner.jobs.tune.task import phases_s
 from tuner.measuring.messages import Facts
+from tuner.operations.cost import flops
 from tuner.search.effort import START_UP_S
 from tuner.store import lookup
 from tuner.store.lookup import read_lookup, update_lookup

@@ -16,13 +16,14 @@ from tests.jobs.lookups import CHESS, choice, entry, tune, tune_json, write
 from tests.samples import random_case, random_config
 from tests.toolchains import require_compiler
 from tuner.backends import open_backend
-from tuner.backends.arguments import Arguments
+from tuner.backends.arguments import Arguments, View
 from tuner.backends.compiler import Source
 from tuner.core.config import Config
-from tuner.core.inputs import TORCH_DTYPES
 from tuner.core.workload import parse_shape
 from tuner.families import built_in
 from tuner.jit.build import Builder
+from tuner.operations.forward import AttentionArgs
+from tuner.operations.inputs import TORCH_DTYPES
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, Tiers
 
@@ -128,15 +129,15 @@ def contiguous_arguments(problem):
         order = (0, 2, 1, 3) if problem.layout == "blhd" else (0, 1, 2, 3)
         return strides(problem.batch, heads, length, dim, order=order)[:3]
 
-    return Arguments(
-        problem,
-        problem.head_dim**-0.5,
-        rows(problem.heads, problem.q_len, problem.head_dim),
-        rows(problem.kv_heads, problem.kv_len, problem.head_dim),
-        rows(problem.kv_heads, problem.kv_len, problem.v_head_dim),
-        rows(problem.heads, problem.q_len, problem.v_head_dim),
-        (0, 0, 0, 0) if problem.mask == "none" else strides(*problem.mask_sizes),
-    )
+    steps = {
+        "query": rows(problem.heads, problem.q_len, problem.head_dim),
+        "key": rows(problem.kv_heads, problem.kv_len, problem.head_dim),
+        "value": rows(problem.kv_heads, problem.kv_len, problem.v_head_dim),
+        "output": rows(problem.heads, problem.q_len, problem.v_head_dim),
+        "mask": (0, 0, 0, 0) if problem.mask == "none" else strides(*problem.mask_sizes),
+    }
+    views = {name: View((), found, 0) for name, found in steps.items()}
+    return Arguments(AttentionArgs, problem, problem.head_dim**-0.5, views)
 
 
 def assert_launches_as_python_does(stand_in, problem, tuned, device, addresses):
@@ -339,7 +340,7 @@ def test_every_exported_kernel_matches_the_reference(on_gpu, tmp_path):
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         stream = torch.cuda.current_stream().cuda_stream
         assert library.launch(problem, pointers, inputs.scale, stream) == 0
-        assert case.reference.error(output) <= case.tolerance, problem
-        assert case.reference.lse_error(lse) <= case.reference.lse_tolerance, problem
+        for expected, result in zip(case.reference.values(), (output, lse), strict=True):
+            assert expected.error(result) <= expected.tolerance, problem
         splits += library.workspace_bytes(problem) > 0
     assert splits > 4

@@ -6,8 +6,8 @@ from dataclasses import replace
 from tests.devices import H100
 from tuner.backends.compiler import Resources
 from tuner.core.config import Config
-from tuner.core.cost import expected_us
 from tuner.core.workload import read_workload
+from tuner.operations.cost import expected_us
 from tuner.search.statistics import estimate
 from tuner.store.records import Ceilings, Contender, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter

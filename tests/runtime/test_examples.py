@@ -11,7 +11,7 @@ import torch
 
 import tuner
 from tests.runtime.answers import normal
-from tuner.core.inputs import random_inputs
+from tuner.operations.inputs import random_inputs
 from tuner.store.lookup import read_lookup
 
 pytestmark = pytest.mark.alone

@@ -12,8 +12,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import tuner
 from tests.runtime.answers import entry, write_lookup
 from tests.runtime.watching import by_pytorch
-from tuner.core.inputs import random_inputs
 from tuner.core.workload import read_workload
+from tuner.operations.inputs import random_inputs
 from tuner.runtime import catalog
 
 TEXTS = ["A tuned kernel must give the same answer as the one that it replaces.", "Only faster."]

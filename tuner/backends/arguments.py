@@ -1,27 +1,55 @@
-"""Packs the `AttentionArgs` of kernels/common/args.h."""
+"""Fills in a kernel's argument struct, whose fields are matched by name."""
 
-import struct
+import ctypes
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tuner.core.problem import Problem
 
-_LAYOUT = struct.Struct("<56x16q7i2f4x")  # the launcher fills in the seven pointers at each call
+
+class View(NamedTuple):
+    """A tensor without its address. Strides are in elements, the outermost first."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    element_bytes: int
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """All that a launch needs but the pointers. Strides are in elements: batch, head, row."""
+    """All that a launch needs but the addresses, which it takes in the order of `views`.
 
+    A pointer NAME gets that tensor's address, and an array NAME_strides its first strides. Both are
+    0 for a tensor that is absent. Any other field is the scale, the band or a field of the problem.
+    """
+
+    struct: type[ctypes.Structure]
     problem: Problem
     scale: float
-    query: tuple[int, ...]
-    key: tuple[int, ...]
-    value: tuple[int, ...]
-    output: tuple[int, ...]
-    mask: tuple[int, ...]  # has the stride along keys too
+    views: Mapping[str, View | None]
+
+    @property
+    def pointer_offsets(self) -> list[int]:
+        return [self.offset(name) for name in self.views]
+
+    def offset(self, name: str) -> int:
+        return getattr(self.struct, name).offset
 
     def pack(self) -> bytes:
-        problem = self.problem
-        strides = (*self.query, *self.key, *self.value, *self.output, *self.mask)
-        sizes = (problem.batch, problem.heads, problem.kv_heads, problem.q_len, problem.kv_len)
-        return _LAYOUT.pack(*strides, *sizes, *problem.band, self.scale, problem.softcap or 0.0)
+        first, last = self.problem.band
+        known = {**vars(self.problem), "scale": self.scale, "band_first": first, "band_last": last}
+        packed = self.struct()
+        for name, kind in struct_fields(self.struct):
+            if issubclass(kind, ctypes.Array):
+                if view := self.views.get(name.removesuffix("_strides")):
+                    setattr(packed, name, view.strides[: kind._length_])
+            elif kind is not ctypes.c_void_p:
+                setattr(packed, name, known[name] or 0)
+        return bytes(packed)
+
+
+@functools.cache
+def struct_fields(struct: Any) -> list[tuple[str, Any]]:
+    return [field for base in struct.__mro__ for field in vars(base).get("_fields_", ())]

@@ -10,8 +10,8 @@ from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
 from tuner.core.timing import TimingMethod
 
-# Takes the addresses of query, key, value, output, mask, lse and workspace (or 0), and a stream.
-Launcher = Callable[[int, int, int, int, int, int, int, int], None]
+# Takes a stream and then, for each of the arguments' `views`, a tensor, an address or None.
+Launcher = Callable[..., None]
 # Runs its calls so many times over, and returns the mean time of one call in microseconds.
 Timer = Callable[[int], float]
 

@@ -56,7 +56,7 @@ class CpuBackend:
             (ctypes.cast(module[launch.entry], ctypes.c_void_p).value or 0, launch.threads)
             for launch in plan.launches
         ]
-        return cpu_launcher(launches, arguments.pack())
+        return cpu_launcher(launches, arguments.pack(), arguments.pointer_offsets)
 
     def stream(self) -> int:
         return 0

@@ -46,7 +46,9 @@ class GpuBackend:
             )
             for launch in plan.launches
         ]
-        return launcher.gpu_launcher(self._driver, launches, arguments.pack())
+        return launcher.gpu_launcher(
+            self._driver, launches, arguments.pack(), arguments.pointer_offsets
+        )
 
     def stream(self) -> int:
         # The public `current_stream` builds an object, which costs as much as the launch.
@@ -160,15 +162,11 @@ class GpuBackend:
         return launcher.Stopwatch(self._driver)
 
 
-def _tensor_map(view: TensorMap, arguments: Arguments) -> launcher.TensorMap:
-    problem, variant = arguments.problem, arguments.problem.variant()
-    pointer, *sizes = {
-        "query": (0, variant.head_dim, problem.q_len, problem.heads),
-        "key": (1, variant.head_dim, problem.kv_len, problem.kv_heads),
-        "value": (2, variant.v_head_dim, problem.kv_len, problem.kv_heads),
-        "output": (3, variant.v_head_dim, problem.q_len, problem.heads),
-    }[view.tensor]
-    strides = [variant.element_bytes * step for step in reversed(getattr(arguments, view.tensor))]
+def _tensor_map(tiling: TensorMap, arguments: Arguments) -> launcher.TensorMap:
+    view = arguments.views[tiling.tensor]
+    assert view, f"a tensor map needs its {tiling.tensor}"
+    stride_bytes = [view.element_bytes * stride for stride in view.strides[-2::-1]]
     return launcher.TensorMap(
-        pointer, [*sizes, problem.batch], strides, view.rows, view.width_bytes
+        *(arguments.offset(tiling.tensor), view.element_bytes, view.sizes[::-1], stride_bytes),
+        *(tiling.rows, tiling.width_bytes),
     )

@@ -17,19 +17,40 @@ namespace py = pybind11;
 namespace {
 
 using Address = uintptr_t;
-using Pointers = std::array<Address, 7>;  // the fields that AttentionArgs starts with
 
-constexpr size_t kMaxArgumentBytes = 512, kMaxTensorMaps = 8, kMaxIntegers = 16;
+constexpr size_t kMaxArgumentBytes = 1024, kMaxTensorMaps = 8, kMaxIntegers = 16;
 
 Handle handle(Address address) { return reinterpret_cast<Handle>(address); }
 
-// A copy for each call, so that threads can share a launcher.
-struct Arguments {
-  Arguments(const std::string& packed, const Pointers& pointers) {
-    if (packed.size() > sizeof bytes) throw std::length_error("the argument struct is too large");
-    std::memcpy(bytes, packed.data(), packed.size());
-    std::memcpy(bytes, pointers.data(), sizeof pointers);
+// A kernel's argument struct without its pointers, and where each of those goes.
+struct Packed {
+  Packed(std::string bytes, std::vector<size_t> offsets) : bytes(bytes), offsets(offsets) {
+    if (bytes.size() > kMaxArgumentBytes) throw std::length_error("the struct is too large");
+    for (size_t offset : offsets) {
+      if (offset + sizeof(Address) > bytes.size()) throw std::out_of_range("no such pointer");
+    }
   }
+
+  std::string bytes;
+  std::vector<size_t> offsets;
+};
+
+// The whole struct. Each call has its own, so that threads can share a launcher.
+struct Arguments {
+  explicit Arguments(const Packed& packed) {
+    std::memcpy(bytes, packed.bytes.data(), packed.bytes.size());
+  }
+
+  void set(size_t offset, Address address) {
+    std::memcpy(bytes + offset, &address, sizeof address);
+  }
+
+  Handle pointer(size_t offset) const {
+    Handle found;
+    std::memcpy(&found, bytes + offset, sizeof found);
+    return found;
+  }
+
   alignas(16) char bytes[kMaxArgumentBytes];
 };
 
@@ -39,30 +60,33 @@ struct TensorMap {
     char opaque[128];
   };
 
-  void encode(const Driver& driver, const Pointers& pointers, Encoded& encoded) const {
-    constexpr int kUint16 = 1, kL2Promotion128 = 2;
+  void encode(const Driver& driver, const Arguments& arguments, Encoded& encoded) const {
+    constexpr int kL2Promotion128 = 2;
     constexpr uint32_t kUnitSteps[] = {1, 1, 1, 1};
-    const uint32_t box[] = {width_bytes / 2, rows, 1, 1};
+    const int unsigned_type = element_bytes / 2;  // the driver numbers them 0, 1, 2 and 4
+    const uint32_t box[] = {width_bytes / element_bytes, rows, 1, 1};
     const int swizzle = width_bytes == 128 ? 3 : width_bytes / 32;
-    driver.encode_tensor_map(&encoded, kUint16, 4, handle(pointers.at(pointer)), sizes.data(),
-                             stride_bytes.data(), box, kUnitSteps, 0, swizzle, kL2Promotion128, 0);
+    driver.encode_tensor_map(&encoded, unsigned_type, 4, arguments.pointer(pointer_offset),
+                             sizes.data(), stride_bytes.data(), box, kUnitSteps, 0, swizzle,
+                             kL2Promotion128, 0);
   }
 
-  int pointer;
+  size_t pointer_offset;
+  uint32_t element_bytes;
   std::array<uint64_t, 4> sizes;  // innermost first
   std::array<uint64_t, 3> stride_bytes;
   uint32_t rows, width_bytes;
 };
 
 struct Launch {
-  void run(const Driver& driver, Arguments& arguments, const Pointers& pointers, Handle stream) {
+  void run(const Driver& driver, Arguments& arguments, Handle stream) {
     if (tensor_maps.size() > kMaxTensorMaps || integers.size() > kMaxIntegers)
       throw std::length_error("the launch has too many parameters");
     TensorMap::Encoded encoded[kMaxTensorMaps];
     void* parameters[1 + kMaxTensorMaps + kMaxIntegers] = {arguments.bytes};
     void** next = parameters + 1;
     for (size_t i = 0; i < tensor_maps.size(); ++i) {
-      tensor_maps[i].encode(driver, pointers, encoded[i]);
+      tensor_maps[i].encode(driver, arguments, encoded[i]);
       *next++ = &encoded[i];
     }
     for (int& integer : integers) *next++ = &integer;
@@ -93,27 +117,25 @@ struct Launch {
 };
 
 struct GpuLauncher {
-  void run(const Pointers& pointers, Address stream) {
+  void run(Arguments& arguments, Address stream) {
     Driver::Scope scope(*driver);
-    Arguments arguments(packed, pointers);
-    for (Launch& launch : launches) launch.run(*driver, arguments, pointers, handle(stream));
+    for (Launch& launch : launches) launch.run(*driver, arguments, handle(stream));
   }
 
   std::shared_ptr<Driver> driver;
   std::vector<Launch> launches;
-  std::string packed;
+  Packed packed;
 };
 
 struct CpuLauncher {
-  void run(const Pointers& pointers, Address /*stream*/) {
-    Arguments arguments(packed, pointers);
+  void run(Arguments& arguments, Address /*stream*/) {
     py::gil_scoped_release unlocked;
     for (auto [function, threads] : launches)
       reinterpret_cast<void (*)(const void*, int)>(function)(arguments.bytes, threads);
   }
 
   std::vector<std::pair<Address, int>> launches;
-  std::string packed;
+  Packed packed;
 };
 
 using FastCall = PyObject* (*)(PyObject* self, PyObject* const* arguments, Py_ssize_t count);
@@ -125,21 +147,36 @@ py::object bound_to(py::object self) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
 }
 
-// Takes the pointers and then the stream, as integers.
-template <class Launcher>
-PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
-  Pointers pointers;
-  if (size_t(count) != pointers.size() + 1) {
-    return PyErr_Format(PyExc_TypeError, "a launcher takes seven addresses and a stream");
+// Of a tensor, of None, or the integer itself.
+Address address_of(PyObject* object) {
+  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
+  if (object == Py_None) return 0;
+  if (!PyLong_Check(object)) {
+    auto number = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object, data_ptr));
+    if (!number) throw py::error_already_set();
+    return address_of(number.ptr());
   }
-  auto address = [&](size_t i) {
-    return reinterpret_cast<Address>(PyLong_AsVoidPtr(arguments[i]));
-  };
-  for (size_t i = 0; i < pointers.size(); ++i) pointers[i] = address(i);
-  const Address stream = address(pointers.size());
-  if (PyErr_Occurred()) return nullptr;
+  void* address = PyLong_AsVoidPtr(object);
+  if (!address && PyErr_Occurred()) throw py::error_already_set();
+  return reinterpret_cast<Address>(address);
+}
+
+// Takes the stream and then one value for each pointer.
+template <class Launcher>
+PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t count) {
+  auto& launcher = *static_cast<Launcher*>(PyCapsule_GetPointer(capsule, nullptr));
+  const std::vector<size_t>& offsets = launcher.packed.offsets;
+  if (size_t(count) != offsets.size() + 1) {
+    return PyErr_Format(PyExc_TypeError, "it takes a stream and %zu tensors", offsets.size());
+  }
   try {
-    static_cast<Launcher*>(PyCapsule_GetPointer(capsule, nullptr))->run(pointers, stream);
+    Arguments arguments(launcher.packed);
+    for (size_t i = 0; i < offsets.size(); ++i)
+      arguments.set(offsets[i], address_of(values[i + 1]));
+    launcher.run(arguments, address_of(values[0]));
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return nullptr;
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
@@ -147,9 +184,10 @@ PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) 
 }
 
 template <class Launcher, class... Fields>
-py::object make_launcher(Fields... fields) {
+py::object make_launcher(Fields... fields, std::string bytes, std::vector<size_t> offsets) {
   auto release = [](void* launcher) { delete static_cast<Launcher*>(launcher); };
-  return bound_to<call<Launcher>>(py::capsule(new Launcher{std::move(fields)...}, +release));
+  auto* launcher = new Launcher{std::move(fields)..., Packed(bytes, offsets)};
+  return bound_to<call<Launcher>>(py::capsule(launcher, +release));
 }
 
 PyObject* read_signature(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
@@ -235,13 +273,13 @@ PYBIND11_MODULE(launcher, module) {
       .def(py::init<std::shared_ptr<Driver>>())
       .def("time_ms", &Stopwatch::time_ms);
   py::class_<TensorMap>(module, "TensorMap")
-      .def(py::init<int, std::array<uint64_t, 4>, std::array<uint64_t, 3>, uint32_t, uint32_t>());
+      .def(py::init<size_t, uint32_t, std::array<uint64_t, 4>, std::array<uint64_t, 3>, uint32_t,
+                    uint32_t>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<Address, std::array<unsigned, 3>, unsigned, unsigned, std::vector<TensorMap>,
                     std::vector<int>, unsigned, bool>());
   module.def("gpu_launcher",
-             make_launcher<GpuLauncher, std::shared_ptr<Driver>, std::vector<Launch>, std::string>);
-  module.def("cpu_launcher",
-             make_launcher<CpuLauncher, std::vector<std::pair<Address, int>>, std::string>);
+             make_launcher<GpuLauncher, std::shared_ptr<Driver>, std::vector<Launch>>);
+  module.def("cpu_launcher", make_launcher<CpuLauncher, std::vector<std::pair<Address, int>>>);
   module.def("signature_reader", make_signature_reader);
 }

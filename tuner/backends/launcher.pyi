@@ -14,7 +14,8 @@ class Stopwatch:
 class TensorMap:
     def __init__(
         self,
-        pointer: int,
+        pointer_offset: int,
+        element_bytes: int,
         sizes: Sequence[int],
         stride_bytes: Sequence[int],
         rows: int,
@@ -37,9 +38,11 @@ class Launch:
     ) -> None: ...
 
 def gpu_launcher(
-    driver: Driver, launches: Sequence[Launch], packed: bytes, /
+    driver: Driver, launches: Sequence[Launch], packed: bytes, offsets: Sequence[int], /
 ) -> Callable[..., None]: ...
-def cpu_launcher(launches: Sequence[tuple[int, int]], packed: bytes, /) -> Callable[..., None]: ...
+def cpu_launcher(
+    launches: Sequence[tuple[int, int]], packed: bytes, offsets: Sequence[int], /
+) -> Callable[..., None]: ...
 def signature_reader(
     types: tuple[type, ...], settings: tuple[Callable[[], object], ...], /
 ) -> Callable[..., bytes | None]: ...

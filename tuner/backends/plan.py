@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class TensorMap:
     """A TMA view of one tensor, copied in boxes of `rows` rows by `width_bytes`, swizzled alike."""
 
-    tensor: str  # query, key, value or output
+    tensor: str  # the name of an operand with four axes
     rows: int
     width_bytes: int
 

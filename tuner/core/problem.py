@@ -58,6 +58,17 @@ class Variant:
     def mask_bytes(self) -> int:
         return self.mask_element.bytes if self.mask_element else 0
 
+    def problem(self, **sizes_and_band: Any) -> "Problem":
+        """A problem that has this variant."""
+        return Problem(
+            head_dim=self.head_dim,
+            v_head_dim=self.v_head_dim,
+            dtype=self.dtype,
+            mask=self.mask.removesuffix("_fp32"),
+            softcap=12.0 if self.softcap else None,
+            **sizes_and_band,
+        )
+
     @property
     def macros(self) -> dict[str, str | int]:
         """What a template sees of it; kernels/common/args.h has the named values."""

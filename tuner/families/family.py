@@ -14,6 +14,8 @@ from tuner.core.device import Device
 from tuner.core.paths import shipped
 from tuner.core.problem import RELEASED_FEATURES, Problem, Variant
 from tuner.core.space import Space, facts, read_space
+from tuner.operations.forward import FORWARD
+from tuner.operations.operation import Operation
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,14 @@ class Family(ABC):
     name: str
     path: Path  # the file to compile
     parameters: Mapping[str, Parameter]
+    operation: Operation = FORWARD
     features: frozenset[str] = RELEASED_FEATURES  # a problem with any other is refused
 
     @final
     def refusal(self, problem: Problem, device: Device) -> str | None:
         """Why no config serves this problem on this device."""
+        if problem.operation != self.operation.name:
+            return f"it computes only the {self.operation.name} pass"
         foreign = ", ".join(sorted(problem.features - self.features))
         if reason := self._refusal(problem, device):
             return reason

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.core.inputs import Inputs
 from tuner.core.problem import Problem, round_up
 from tuner.jit.kernel import Attend
+from tuner.operations.inputs import Inputs
 
 FUSED = ("cudnn", "flash", "efficient")
 UNFUSED = "unfused"

@@ -8,16 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.core.inputs import Inputs, random_inputs
-from tuner.core.problem import Problem, Variant
-from tuner.core.reference import Reference, reference
+from tuner.core.problem import SIZES, Problem, Variant
 from tuner.jit.extremes import with_huge_scores, with_nan_in_padding
+from tuner.operations import operation_of
+from tuner.operations.expected import Reference
+from tuner.operations.inputs import Inputs, random_inputs
 
 _PEAK = 4.0  # unit-normal scores give a softmax so flat that a skipped block hides in it
 
 
 class Case:
-    """Inputs, the right answer for them, and a copy to tell whether a kernel changed them."""
+    """Inputs, the right answer for them, and a copy to tell whether a kernel changed them.
+
+    `reference` has every result, and `expected` is the first.
+    """
 
     def __init__(
         self,
@@ -30,11 +34,12 @@ class Case:
         """A `twin` has the same tensors, so its copy serves both. `answer` is the reference."""
         self.name = name
         self.inputs = inputs
-        self.reference = answer or reference(inputs)
-        self.tolerance = self.reference.tolerance
-        # The limit is no evidence against a kernel where plain fp32 itself comes near it.
+        self.reference = dict(answer or operation_of(inputs.problem).reference(inputs))
+        first, self.expected = next(iter(self.reference.items()))
         if unit_normal and (limit := inputs.problem.element.unit_normal_limit):
-            self.tolerance = min(self.tolerance, max(limit, 2 * self.reference.plain_error))
+            # The limit is no evidence against a kernel where plain fp32 itself comes near it.
+            tolerance = min(self.expected.tolerance, max(limit, 2 * self.expected.plain_error))
+            self.reference[first] = self.expected = replace(self.expected, tolerance=tolerance)
         memories = [_memory(tensor) for tensor in inputs.tensors if tensor is not None]
         self._copies: list[tuple[Tensor, Tensor]] = (
             twin._copies if twin else [(memory, memory.clone()) for memory in memories]
@@ -64,14 +69,7 @@ class _Awkward:
     options: dict[str, Any]
 
     def problem(self, variant: Variant) -> Problem:
-        batch, heads, kv_heads, q_len, kv_len = self.sizes
-        return Problem(
-            *(batch, heads, q_len, variant.head_dim, kv_heads, kv_len, variant.v_head_dim),
-            dtype=variant.dtype,
-            mask=variant.mask.removesuffix("_fp32"),
-            softcap=12.0 if variant.softcap else None,
-            **self.options,
-        )
+        return variant.problem(**dict(zip(SIZES, self.sizes, strict=True)), **self.options)
 
 
 _DECODING = {"causal": True, "align": "bottom_right"}

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tuner.backends.arguments import View
 from tuner.core.config import Config
 from tuner.core.problem import Problem
 from tuner.families.stand_ins import stand_in
 from tuner.families.user import UserKernel
 from tuner.jit.cases import Case, awkward_cases, awkward_problems
-from tuner.jit.kernel import Kernel, conform
+from tuner.jit.kernel import Kernel
+from tuner.operations.inputs import conform, torch_dtype
+from tuner.operations.operands import Operand
 from tuner.store.cache import cache_key, has_passed, note_passed
-
-WROTE_OUTSIDE = "it wrote outside its output"
 
 _GUARD_ELEMENTS = 16384
 _GUARD_VALUE = 77.0
@@ -31,6 +33,7 @@ class Verdict:
     error: float  # infinite if the output is not finite
     tolerance: float
     compared: int  # elements compared with the reference, over all cases
+    wrote_outside: bool = False  # so that no memory of its process can be trusted
 
     def followed_by(self, later: "Verdict") -> "Verdict":
         """This pass and a verdict on further cases, as one."""
@@ -44,11 +47,9 @@ def check(kernel: Kernel, cases: Iterable[Case]) -> Verdict:
     for case in cases:
         if kernel.family.refusal(case.inputs.problem, kernel.backend.device):
             continue
-        fault, error = _run(kernel, case)
-        fault = fault and f"on {case.name}: {fault}"
-        latest = Verdict(fault, error, case.tolerance, case.reference.output.numel())
+        latest = _run(kernel, case)
         verdict = verdict.followed_by(latest) if verdict else latest
-        if fault:
+        if verdict.fault:
             break
     return verdict or Verdict("it serves too few small problems to be checked", math.inf, 0, 0)
 
@@ -94,43 +95,54 @@ def _pass_key(kernel: Kernel) -> str:
     return cache_key(_CHECK_VERSION, code, kernel.variant, config, device.identity)
 
 
-def _run(kernel: Kernel, case: Case) -> tuple[str | None, float]:
+def _run(kernel: Kernel, case: Case) -> Verdict:
+    """Launches twice, the second time without the optional results."""
     inputs = conform(case.inputs)
-    binding = kernel.bind(inputs)
-    size = math.prod(binding.output_shape)
-    buffers = [_Guarded(inputs.query, size, inputs.query.dtype) for _ in range(2)]
-    output, repeat = (
-        buffer.inside.as_strided(binding.output_shape, binding.output_strides) for buffer in buffers
-    )
-    buffers.append(_Guarded(inputs.query, size // binding.output_shape[3], torch.float32))
-    lse = buffers[2].inside.view(binding.output_shape[:3])
-    binding(*inputs.tensors, lse, output)
-    binding(*inputs.tensors, None, repeat)
+    binding, device = kernel.bind(inputs), inputs.query.device
 
-    error = case.reference.error(output[..., : inputs.problem.v_head_dim])
+    def guarded(operand: Operand) -> _Guarded:
+        return _Guarded(binding.written[operand], torch_dtype(kernel.written[operand]), device)
+
+    first = {operand: guarded(operand) for operand in binding.written}
+    second = {operand: guarded(operand) for operand in binding.written if not operand.optional}
+    for buffers in (first, second):
+        binding.launch(
+            *inputs.tensors, *(buffers[o].inside if o in buffers else None for o in first)
+        )
+    results = binding.unpadded(buffer.inside for buffer in first.values())
+    errors = {o: case.reference[o.name].error(r) for o, r in zip(first, results, strict=True)}
+    passed = Verdict(
+        None, next(iter(errors.values())), case.expected.tolerance, case.expected.values.numel()
+    )
+
+    def failed(fault: str, **changes: Any) -> Verdict:
+        return replace(passed, fault=f"on {case.name}: {fault}", **changes)
+
     if case.restore():
-        return "it changed its inputs", error
-    if not torch.cat([buffer.guards_intact() for buffer in buffers]).all():
-        return WROTE_OUTSIDE, error
-    if not (finite := output.isfinite()).all():
-        bad = size - int(finite.sum())
-        return f"{bad} of {size} output elements are unwritten or not finite", math.inf
-    if error > case.tolerance:
-        return f"error {error:.3g} is above the tolerance {case.tolerance:.3g}", error
-    if not torch.equal(output, repeat):
-        return "two launches on the same inputs gave different outputs", error
-    lse_error, lse_tolerance = case.reference.lse_error(lse), case.reference.lse_tolerance
-    if lse_error > lse_tolerance:
-        return f"log-sum-exp error {lse_error:.3g} is above {lse_tolerance:.3g}", error
-    return None, error
+        return failed("it changed its inputs")
+    if not torch.cat([b.guards_intact() for b in (*first.values(), *second.values())]).all():
+        return failed("it wrote outside its output", wrote_outside=True)
+    for operand, error in errors.items():
+        result, expected = first[operand].inside, case.reference[operand.name]
+        if operand in second and (bad := int((~result.isfinite()).sum())):
+            count = f"{bad} of {result.numel()} {expected.label} elements"
+            return failed(f"{count} are unwritten or not finite", error=math.inf)
+        if error > expected.tolerance:
+            above = f"is above the tolerance {expected.tolerance:.3g}"
+            return failed(f"{expected.label} error {error:.3g} {above}")
+        if operand in second and not torch.equal(result, second[operand].inside):
+            return failed("two launches on the same inputs gave different outputs")
+    return passed
 
 
 class _Guarded:
     """A buffer of NaN, so that nothing old can pass for a result, between two guard bands."""
 
-    def __init__(self, like: Tensor, size: int, dtype: torch.dtype) -> None:
-        self._whole = like.new_full((size + 2 * _GUARD_ELEMENTS,), _GUARD_VALUE, dtype=dtype)
-        self.inside = self._whole[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].fill_(math.nan)
+    def __init__(self, view: View, dtype: torch.dtype, device: torch.device) -> None:
+        size = math.prod(view.sizes) + 2 * _GUARD_ELEMENTS
+        self._whole = torch.full((size,), _GUARD_VALUE, dtype=dtype, device=device)
+        inside = self._whole[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].fill_(math.nan)
+        self.inside = inside.as_strided(view.sizes, view.strides)
 
     def guards_intact(self) -> Tensor:
         guards = (self._whole[:_GUARD_ELEMENTS], self._whole[-_GUARD_ELEMENTS:])

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tuner.core.inputs import Inputs
-from tuner.core.reference import Reference, reference
+from tuner.operations import operation_of
+from tuner.operations.expected import Reference
+from tuner.operations.inputs import Inputs
 
 # The shares of a row's keys at which its padding ends and begins again. The last leaves nothing.
 _UNPADDED = ((0.0, 0.29), (0.355, 1.0), (0.105, 0.61), (0.0, 1.0), (0.5, 0.5))
@@ -30,7 +31,7 @@ def with_huge_scores(inputs: Inputs) -> tuple[Inputs, Reference]:
     if mask is not None and mask.dtype != torch.bool:
         mask = torch.zeros_like(mask)  # fp32 could add no other bias to such scores
     huge = replace(inputs, query=query, key=key, mask=mask, scale=1.0)
-    return huge, reference(huge, exact_scores=True)
+    return huge, operation_of(huge.problem).reference(huge, exact_scores=True)
 
 
 def with_nan_in_padding(inputs: Inputs) -> tuple[Inputs, Reference]:
@@ -50,4 +51,4 @@ def with_nan_in_padding(inputs: Inputs) -> tuple[Inputs, Reference]:
         unseen = unseen | padding
     clean = replace(inputs, mask=mask)
     key, value = (t.masked_fill(unseen[..., None], math.nan) for t in (clean.key, clean.value))
-    return replace(clean, key=key, value=value), reference(clean)
+    return replace(clean, key=key, value=value), operation_of(problem).reference(clean)

@@ -2,26 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from operator import call
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.backends.arguments import Arguments
+from tuner.backends.arguments import Arguments, View
 from tuner.backends.backend import Backend
 from tuner.backends.compiler import Binary
 from tuner.backends.plan import Plan
 from tuner.core.config import Config
-from tuner.core.inputs import Inputs
 from tuner.core.problem import Problem, Variant
 from tuner.families.family import Family
+from tuner.operations.inputs import Inputs, conform, kernel_strides, torch_dtype
+from tuner.operations.operands import Layout, Operand
+from tuner.operations.operation import present
 
-ALIGNMENT_BYTES = 16
-
-# Takes query, key, value and mask, and returns the output.
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+# Takes the tensors of an `Inputs`, and returns the first result.
+Attend = Callable[..., Tensor]
 
 _modules: dict[tuple[torch.device, str], Any] = {}
 
@@ -37,6 +38,7 @@ class Kernel:
         self.variant = variant
         self.config = config
         self.binary = binary
+        self.written = dict(present(family.operation.written, variant))
         key = (backend.torch_device, binary.digest)
         if key not in _modules:
             _modules[key] = backend.load(binary.code)
@@ -53,81 +55,81 @@ class Kernel:
         """A callable for tensors shaped, strided and aligned like these, whatever that is."""
         conformed = conform(inputs)
         binding = self.bind(conformed)
-        return binding if conformed is inputs else functools.partial(_copy_first, binding, inputs)
+        if conformed is inputs:
+            return binding
 
-    def __call__(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp, for any inputs of this variant."""
+        def copy_first(*read: Tensor | None) -> Tensor:
+            result = binding(*conform(inputs.with_tensors(*read)).tensors)
+            return binding.unpadded([result])[0]
+
+        return copy_first
+
+    def __call__(self, inputs: Inputs) -> list[Tensor]:
+        """Every result, for any inputs of this variant."""
         conformed = conform(inputs)
-        lse = inputs.query.new_empty(inputs.query.shape[:3], dtype=torch.float32)
-        output = self.bind(conformed)(*conformed.tensors, lse)
-        return output[..., : inputs.problem.v_head_dim], lse
+        binding = self.bind(conformed)
+        return binding.unpadded(binding.all_results(*conformed.tensors))
 
 
 class Binding:
     """A kernel with everything settled but the tensors' addresses, so that a call is cheap."""
 
     def __init__(self, kernel: Kernel, inputs: Inputs) -> None:
-        problem, query = inputs.problem, inputs.query
-        width = kernel.variant.v_head_dim
-        self.output_shape = (problem.batch, problem.heads, problem.q_len, width)
-        # The output follows the query's layout.
-        heads_inside = query.stride(1) < query.stride(2)
-        inner = (width, problem.heads * width) if heads_inside else (problem.q_len * width, width)
-        self.output_strides = (problem.heads * problem.q_len * width, *inner, 1)
-
-        mask = (0, 0, 0, 0) if inputs.mask is None else _strides(inputs.mask)
-        rows = [_strides(tensor)[:3] for tensor in (query, inputs.key, inputs.value)]
+        problem, query, plan = inputs.problem, inputs.query, kernel.plan(inputs.problem)
+        heads_inside = query.stride(1) < query.stride(2)  # results follow the query's layout
+        self.written = {
+            operand: _new_view(operand, problem, element.bytes, heads_inside)
+            for operand, element in kernel.written.items()
+        }
+        views = {
+            name: None if t is None else View(t.shape, kernel_strides(t), t.element_size())
+            for name, t in inputs.named.items()
+        }
+        views |= {operand.name: view for operand, view in self.written.items()}
         arguments = Arguments(
-            problem, inputs.scale, rows[0], rows[1], rows[2], self.output_strides[:3], mask
+            kernel.family.operation.arguments, problem, inputs.scale, views | {"workspace": None}
         )
-        plan = kernel.plan(problem)
+        self._problem, self._stream = problem, kernel.backend.stream
         self._launch = kernel.backend.prepare(kernel.module, plan, arguments)
-        self._stream = kernel.backend.stream
-        self._new_output = _allocator(
-            query.device, self.output_shape, self.output_strides, query.dtype
-        )
-        self._new_workspace = None
-        if plan.workspace_bytes:
-            self._new_workspace = _allocator(
-                query.device, (plan.workspace_bytes,), (1,), torch.uint8
-            )
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        lse: Tensor | None = None,
-        output: Tensor | None = None,
-    ) -> Tensor:
-        if output is None:
-            output = self._new_output()
-        workspace = self._new_workspace() if self._new_workspace else None
-        self._launch(
-            query.data_ptr(),
-            key.data_ptr(),
-            value.data_ptr(),
-            output.data_ptr(),
-            0 if mask is None else mask.data_ptr(),
-            0 if lse is None else lse.data_ptr(),
-            0 if workspace is None else workspace.data_ptr(),
-            self._stream(),
-        )
-        return output
+        self._new_results = [
+            _allocator(query.device, view.sizes, view.strides, torch_dtype(kernel.written[operand]))
+            for operand, view in self.written.items()
+        ]
+        self._new_workspace: Callable[[], Tensor | None] = NoneType  # which returns None
+        if size := plan.workspace_bytes:
+            self._new_workspace = _allocator(query.device, (size,), (1,), torch.uint8)
+        pairs = zip(self.written, self._new_results, strict=True)
+        needed = [NoneType if operand.optional else new for operand, new in pairs]
+        self._new_needed: list[Callable[[], Any]] = [*needed, self._new_workspace]
+
+    def __call__(self, *read: Tensor | None) -> Tensor:
+        """The first result. Optional ones are not computed."""
+        written = [*map(call, self._new_needed)]
+        self._launch(self._stream(), *read, *written)
+        return written[0]
+
+    def all_results(self, *read: Tensor | None) -> list[Tensor]:
+        results = [new() for new in self._new_results]
+        self.launch(*read, *results)
+        return results
+
+    def launch(self, *tensors: Tensor | None) -> None:
+        """Takes the inputs and then a tensor for each of `written`; None for an unwanted one."""
+        self._launch(self._stream(), *tensors, self._new_workspace())
+
+    def unpadded(self, results: Iterable[Tensor]) -> list[Tensor]:
+        """Views of the first results without the columns that round a row up."""
+        widths = (operand.sizes(self._problem)[-1] for operand in self.written)
+        return [result[..., :width] for result, width in zip(results, widths, strict=False)]
 
 
-def conform(inputs: Inputs) -> Inputs:
-    """The same call as args.h promises it to kernels; `inputs` itself if it already is so."""
-    variant, query, scale = inputs.variant, inputs.query, inputs.scale
-    if scale <= 0:
-        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
-    query = _aligned_rows(query, variant.head_dim)
-    key = _aligned_rows(inputs.key, variant.head_dim)
-    value = _aligned_rows(inputs.value, variant.v_head_dim)
-    if query is inputs.query and key is inputs.key and value is inputs.value:
-        return inputs
-    return replace(inputs, query=query, key=key, value=value, scale=scale)
+def _new_view(operand: Operand, problem: Problem, element_bytes: int, heads_inside: bool) -> View:
+    sizes = operand.padded_sizes(problem)
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    if heads_inside and operand.layout is Layout.ROWS:
+        strides[1:3] = sizes[3], sizes[1] * sizes[3]
+    return View(sizes, tuple(strides), element_bytes)
 
 
 def _allocator(
@@ -145,30 +147,3 @@ def _allocator(
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     return allocate
-
-
-def _aligned_rows(tensor: Tensor, width: int) -> Tensor:
-    *outer, inner = _strides(tensor)
-    common_bytes = math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.element_size())
-    if tensor.shape[3] == width and inner == 1 and common_bytes % ALIGNMENT_BYTES == 0:
-        return tensor
-    batch, heads, length, _ = tensor.shape
-    if tensor.stride(1) < tensor.stride(2):
-        copy = tensor.new_zeros(batch, length, heads, width).transpose(1, 2)
-    else:
-        copy = tensor.new_zeros(batch, heads, length, width)
-    copy[..., : tensor.shape[3]] = tensor
-    return copy
-
-
-def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """PyTorch leaves any number as the stride of a dimension of size 1; kernels get 0."""
-    (batch, heads, length, dim), (outer, head, row, inner) = tensor.shape, tensor.stride()
-    return outer * (batch > 1), head * (heads > 1), row * (length > 1), inner * (dim > 1)
-
-
-def _copy_first(
-    binding: Binding, like: Inputs, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-) -> Tensor:
-    conformed = conform(Inputs(like.problem, query, key, value, mask, like.scale))
-    return binding(*conformed.tensors)[..., : like.problem.v_head_dim]

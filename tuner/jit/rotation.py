@@ -3,11 +3,11 @@
 import functools
 
 from tuner.backends.backend import Backend, Timer
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
-from tuner.core.rotation import set_count
 from tuner.core.timing import TimingMethod
 from tuner.jit.kernel import Attend
+from tuner.operations.inputs import random_inputs
+from tuner.operations.rotation import set_count
 
 
 class Rotation:

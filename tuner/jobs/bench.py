@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tuner.core.config import Config
-from tuner.core.cost import flops, moved_bytes
 from tuner.core.device import Device
 from tuner.core.errors import TunerError, unknown
 from tuner.core.problem import Problem
@@ -25,6 +24,7 @@ from tuner.measuring.messages import Served
 from tuner.measuring.subject import AttentionSubject, pytorch
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
+from tuner.operations.cost import flops, moved_bytes
 from tuner.search.final import enter, measure_sustained
 from tuner.search.statistics import estimate
 from tuner.search.subject import Rejected

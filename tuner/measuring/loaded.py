@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tuner.backends.backend import Backend
-from tuner.core.cost import expected_us, tensor_bytes
 from tuner.core.problem import Problem
-from tuner.core.rotation import set_count
 from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
 from tuner.jit.baselines import FUSED, UNFUSED, baseline
 from tuner.jit.cases import Case, awkward_cases, real_cases
-from tuner.jit.check import WROTE_OUTSIDE, Verdict, awkward_cases_for, check, remember_pass
+from tuner.jit.check import Verdict, awkward_cases_for, check, remember_pass
 from tuner.jit.kernel import Attend, Kernel
 from tuner.jit.rotation import Rotation
 from tuner.measuring.messages import Built, Outcome
 from tuner.measuring.probes import eager_timer, extra_bytes
 from tuner.measuring.timing import AnchoredTimer, Meter, Watchdog
+from tuner.operations.cost import expected_us, tensor_bytes, written_bytes
+from tuner.operations.rotation import set_count
 from tuner.store.records import Ceilings
 
 _LEAST_PATIENCE_S = 4.0
@@ -41,7 +41,7 @@ class OutOfRoom(Exception):
 def need_bytes(problem: Problem, backend: Backend) -> int:
     """The rotating inputs, a copy of one set, the check's outputs and a step of the reference."""
     rows = problem.batch * problem.heads * problem.q_len
-    outputs = 3 * rows * problem.v_head_dim * problem.element.bytes
+    outputs = 3 * written_bytes(problem)
     inputs = (set_count(problem, backend.device) + 1) * tensor_bytes(problem)
     reference = min(_REFERENCE_BYTES, 64 * rows * problem.kv_len + 8 * tensor_bytes(problem))
     return inputs + outputs + reference
@@ -109,7 +109,7 @@ class LoadedProblem:
         if not verdict.fault:
             verdict = verdict.followed_by(check(kernel, self._watched(self._real)))
         if verdict.fault:
-            spoiled = WROTE_OUTSIDE in verdict.fault
+            spoiled = verdict.wrote_outside
             return replace(_outcome(verdict), status="wrong", reason=verdict.fault, spoiled=spoiled)
         remember_pass(kernel)
         launch = kernel.plan(self._problem).launches[0]
@@ -123,9 +123,9 @@ class LoadedProblem:
             need, free = 2 * self._scores_bytes(), self._backend.free_bytes()
             if need > free:
                 raise OutOfRoom(need + tensor_bytes(self._problem), free)
-        case = self._real[0]
-        error = case.reference.error(self._attend(built)(*self.inputs.tensors))
-        return _outcome(Verdict(None, error, case.tolerance, case.reference.output.numel()))
+        expected = self._real[0].expected
+        error = expected.error(self._attend(built)(*self.inputs.tensors))
+        return _outcome(Verdict(None, error, expected.tolerance, expected.values.numel()))
 
     def _once_us(self, attend: Attend) -> float:
         return eager_timer(self._backend, lambda: attend(*self.inputs.tensors))(1)

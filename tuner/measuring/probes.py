@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tuner.backends.backend import Backend, Timer
-from tuner.core.inputs import TORCH_DTYPES
+from tuner.operations.inputs import TORCH_DTYPES
 from tuner.store.hindrances import Hindrance
 
 _PROBE_US = 10_000  # several of a GPU's time slices, so that another process's turn shows

@@ -6,8 +6,8 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from tuner.core.config import Config
-from tuner.core.inputs import Inputs
 from tuner.measuring.messages import Served
+from tuner.operations.inputs import Inputs
 from tuner.runtime.dispatch import explain
 from tuner.store.records import TORCH, Candidate
 
@@ -23,13 +23,14 @@ def served(inputs: Inputs, kernel: str | None) -> Served:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         found = explain(
-            *inputs.tensors,
+            *inputs.usual,
             is_causal=problem.causal,
             enable_gqa=problem.heads != problem.kv_heads,
             align=problem.align,
             window=(problem.window_left, problem.window_right),
             softcap=problem.softcap,
             kernel=kernel,
+            **inputs.further,
         )
     config = found.config
     if found.kernel == TORCH and found.source == "untuned":
@@ -47,5 +48,5 @@ def _pytorchs_choice(inputs: Inputs) -> dict[str, object]:
     if causal and last != 0:
         return {"backend": "flash"}  # no other puts the diagonal at the bottom right
     grouped = problem.heads != problem.kv_heads
-    chosen = torch._fused_sdp_choice(*inputs.tensors, 0.0, causal, enable_gqa=grouped)
+    chosen = torch._fused_sdp_choice(*inputs.usual, 0.0, causal, enable_gqa=grouped)
     return {"backend": _BACK_ENDS[chosen]} if chosen in _BACK_ENDS else {}

@@ -10,13 +10,13 @@ from tuner.backends.compiler import Binary, CompileError
 from tuner.backends.plan import Plan
 from tuner.core.config import Config
 from tuner.core.errors import UsageError
-from tuner.core.floor import floor_us
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
 from tuner.measuring.messages import Built, Loading, Outcome
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
+from tuner.operations.floor import floor_us
 from tuner.search.subject import Rejected, Sampler, Subject
 from tuner.store.hindrances import Hindrance
 from tuner.store.records import TORCH, Candidate, Trial

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
-from tuner.core.cost import flops, moved_bytes
+from tuner.operations.cost import flops, moved_bytes
 from tuner.report import wording
 from tuner.report.document import Block, Cell, Code, Fold, Highlight, Paragraph, Table, table
 from tuner.report.subjects import Tuned

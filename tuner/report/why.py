@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tuner.core.cost import flops, moved_bytes
+from tuner.operations.cost import flops, moved_bytes
 from tuner.report import wording
 from tuner.report.document import Block, Cell, Code, Fold, Paragraph, table
 from tuner.report.result import SHORT

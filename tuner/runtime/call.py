@@ -1,21 +1,24 @@
 """One attention call: its arguments validated, and folded to the four dimensions of a kernel."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from tuner.core.errors import UsageError
-from tuner.core.inputs import TORCH_DTYPES, Inputs
 from tuner.core.problem import MAX_SIZE, Problem
+from tuner.operations.forward import FORWARD
+from tuner.operations.inputs import TORCH_DTYPES, Inputs
 from tuner.runtime import modes
 from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.tensors import is_plain, require_memory
 
 Result = Tensor | tuple[Tensor, Tensor]
 
+_AXES = {operand.name: operand.axes for operand in FORWARD.read}
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 # Kernels multiply and divide the scale, the cap and the scores by each other in fp32. Between this
 # factor and its reciprocal, those results stay far from both ends of that type's range.
@@ -29,20 +32,25 @@ class Call:
     value: Tensor
     mask: Tensor | None
     options: Options
+    # Any other operands of the forward pass, by name. Each sets the problem's flag of that name.
+    further: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, query: Any, key: Any, value: Any, mask: Any, options: Options) -> Self:
+    def parse(
+        cls, query: Any, key: Any, value: Any, mask: Any, options: Options, **further: Any
+    ) -> Self:
         """Raises UsageError if the call is malformed."""
         mask, options = without_causal_bias(mask, options.validated())
-        call = cls(query, key, value, mask, options)
+        call = cls(query, key, value, mask, options, further)
         call._validate_types()
         if not call.nested:
             call._validate_shapes()
+            call._validate_further()
         return call
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.query, self.key, self.value] + ([] if self.mask is None else [self.mask])
+        return list(self._named.values())
 
     @property
     def nested(self) -> bool:
@@ -121,8 +129,9 @@ class Call:
             window_right=right,
             softcap=None if options.softcap is None else float(options.softcap),
             layout="blhd" if rows.stride(1) < rows.stride(2) else "bhld",
+            **dict.fromkeys(self.further, cast(Any, True)),
         )
-        return Inputs(problem, query, key, value, mask, float(self.scale))
+        return Inputs(problem, query, key, value, mask, float(self.scale), self.further)
 
     def folded(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The tensors with four dimensions each, and every broadcast but the mask's spelt out."""
@@ -136,6 +145,11 @@ class Call:
             shared = all(size == 1 for size in mask.shape[:-3])
             mask = _fold(mask, [1] * len(batches) if shared else batches, _heads(mask))
         return query, key, value, mask
+
+    @property
+    def _named(self) -> dict[str, Tensor]:
+        mask = {} if self.mask is None else {"attn_mask": self.mask}
+        return {"query": self.query, "key": self.key, "value": self.value, **mask, **self.further}
 
     @property
     def _shapes(self) -> str:
@@ -152,7 +166,7 @@ class Call:
         return outer
 
     def _validate_types(self) -> None:
-        for name, tensor in zip(("query", "key", "value", "attn_mask"), self.tensors, strict=False):
+        for name, tensor in self._named.items():
             if not isinstance(tensor, Tensor):
                 raise UsageError(f"{name} must be a tensor, not {type(tensor).__name__}")
             if tensor.device != self.query.device:
@@ -189,6 +203,20 @@ class Call:
             raise UsageError(
                 f"attn_mask {list(self.mask.shape)} does not broadcast to the scores {list(scores)}"
             )
+
+    def _validate_further(self) -> None:
+        for name, tensor in self.further.items():
+            query, key, _, _ = self.folded()
+            lengths = (*query.shape[:3], *key.shape[1:3])
+            sizes = dict(
+                zip(("batch", "heads", "q_len", "kv_heads", "kv_len"), lengths, strict=True)
+            )
+            axes = _AXES[name]
+            shape = [sizes[axis] for axis in axes]
+            if tensor.is_nested or list(tensor.shape) != shape or not tensor.is_floating_point():
+                raise UsageError(
+                    f"{name} must be floating-point and [{', '.join(axes)}], here {shape}"
+                )
 
 
 def _heads(tensor: Tensor) -> int:

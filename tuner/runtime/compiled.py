@@ -1,6 +1,6 @@
 """Under `torch.compile` a call is one opaque operator, which picks its kernel when it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,27 +16,32 @@ from tuner.runtime.serving import serve
 
 
 def traced(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    **further: Tensor,
 ) -> Result:
     mask, options = without_causal_bias(mask, options)
     query, key, value, mask = modes.autocast(query, key, value, mask)
-    call = Call.parse(query, key, value, mask, options)
+    call = Call.parse(query, key, value, mask, options, **further)
     options = call.options
     if options.dropout_p or call.nested or call.needs_gradient or modes.mapping():
         require_kernel_name(options.kernel)
         with torch.autocast(query.device.type, enabled=False):
             return by_pytorch(call)
-    (scale, scale_tensor), (softcap, softcap_tensor) = (
-        _split(options.scale),
-        _split(options.softcap),
-    )
+    # A scale or a cap that is known only at run time travels with the further tensors.
+    numbers = {"scale": options.scale, "softcap": options.softcap}
+    others = {**further, **{name: n for name, n in numbers.items() if isinstance(n, Tensor)}}
+    scale, softcap = (None if name in others else n for name, n in numbers.items())
     arguments = (
         *(query, key, value, mask, options.is_causal, scale, options.enable_gqa, options.align),
         *(*(options.window or (None, None)), softcap, options.return_lse, options.kernel),
     )
     block = _compiled_block()
-    if options.tensors or block is not None:
-        extensions = (scale_tensor, softcap_tensor, block)
+    if others or block is not None:
+        extensions = (block, " ".join(others), list(others.values()))
         output, lse = torch.ops.attention_tuner.extended_attention(*arguments, *extensions)
     else:
         output, lse = torch.ops.attention_tuner.attention(*arguments)
@@ -46,20 +51,20 @@ def traced(
 def run(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
-    options, block = _unpack(*arguments)
+    options, further, block = _unpack(*arguments)
     with modes.without_autocast():
         if block is None:
-            result = serve(query, key, value, mask, options)
+            result = serve(query, key, value, mask, options, False, **further)
         else:
             with back_ends.limited_to(block.split()):
-                result = serve(query, key, value, mask, options)
+                result = serve(query, key, value, mask, options, False, **further)
     return _as_described(result, query)
 
 
 def describe(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
-    options = Options(*_unpack(*arguments)[0])
+    options, _, _ = _unpack(*arguments)
     outer = Call(query, key, value, mask, options).outer_shape
     q_len, width = query.shape[-2], value.shape[-1]
     if _heads_inside(query, len(outer) + 2):
@@ -81,16 +86,13 @@ def retrace(
     *arguments: Any,
 ) -> tuple[Tensor, Tensor]:
     """ONNX has no such operator and it has no gradient, so for those it becomes PyTorch's own."""
-    call = Call(query, key, value, mask, Options(*_unpack(*arguments)[0]))
+    options, further, _ = _unpack(*arguments)
+    call = Call(query, key, value, mask, options, further)
     if modes.exporting_onnx() or call.needs_gradient:
         with modes.without_autocast():
             return _as_described(by_pytorch(call), query)
     with torch._C._AutoDispatchBelowAutograd():
         return operator(query, key, value, mask, *arguments)
-
-
-def _split(number: float | Tensor | None) -> tuple[float | None, Tensor | None]:
-    return (None, number) if isinstance(number, Tensor) else (number, None)
 
 
 def _unpack(
@@ -103,16 +105,17 @@ def _unpack(
     softcap: float | None,
     return_lse: bool,
     kernel: str | None,
-    scale_tensor: Tensor | None = None,
-    softcap_tensor: Tensor | None = None,
     block: str | None = None,
-) -> tuple[tuple[Any, ...], str | None]:
-    """The values of an `Options`, and the block, from the arguments of either operator."""
-    options = (
-        *(0.0, is_causal, scale if scale_tensor is None else scale_tensor, enable_gqa, align),
-        *((left, right), softcap if softcap_tensor is None else softcap_tensor, return_lse, kernel),
+    names: str = "",
+    others: Sequence[Tensor] = (),
+) -> tuple[Options, dict[str, Tensor], str | None]:
+    """The options, the further tensors and the block, from the arguments of either operator."""
+    further = dict(zip(names.split(), others, strict=True)) if others else {}
+    options = Options(
+        *(0.0, is_causal, further.pop("scale", scale), enable_gqa, align, (left, right)),
+        *(further.pop("softcap", softcap), return_lse, kernel),
     )
-    return options, block
+    return options, further, block
 
 
 def _as_described(result: Result, query: Tensor) -> tuple[Tensor, Tensor]:

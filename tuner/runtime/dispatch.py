@@ -41,14 +41,16 @@ def attention(
         return_lse: return (output, log-sum-exp), the second in fp32 and [batch, heads, q_len].
         kernel: a family's name, "own" for the best of ours, or "torch".
     """
-    options = (dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse, kernel)
+    options = Options(
+        dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse, kernel
+    )
     if is_compiling():
-        return traced(query, key, value, attn_mask, Options(*options))
+        return traced(query, key, value, attn_mask, options)
     if any_autocast():
-        attn_mask, settled = without_causal_bias(attn_mask, Options(*options))
+        attn_mask, options = without_causal_bias(attn_mask, options)
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
         with without_autocast():
-            return serve(query, key, value, attn_mask, settled.values())
+            return serve(query, key, value, attn_mask, options)
     return serve(query, key, value, attn_mask, options)
 
 
@@ -73,9 +75,11 @@ def explain(
     It loads that kernel, because only one that has passed its check may serve.
     """
     catalog.refresh()
-    options = (dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse, kernel)
-    attn_mask, settled = without_causal_bias(attn_mask, Options(*options))
+    options = Options(
+        dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse, kernel
+    )
+    attn_mask, options = without_causal_bias(attn_mask, options)
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     with without_autocast():
-        call = Call.parse(query, key, value, attn_mask, settled)
+        call = Call.parse(query, key, value, attn_mask, options)
         return select(call, None if call.refusal() else call.inputs()).explanation()

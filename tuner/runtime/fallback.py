@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -17,6 +16,7 @@ from tuner.runtime.options import Options
 MAX_GRID = 65535  # PyTorch's GPU kernels put batches and heads on grid axes that end here
 _CHUNK_SCORES = 2**24  # bounds the memory of one step, whatever the lengths
 _MIN_CHUNK_ROWS = 16
+_KNOWN_FURTHER: frozenset[str] = frozenset()  # the further tensors that `_unfused_rows` applies
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _PUBLIC = torch._C._nn.scaled_dot_product_attention
 
@@ -56,6 +56,8 @@ def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:
 
 
 def by_pytorch(call: Call) -> Result:
+    if foreign := sorted(call.further.keys() - _KNOWN_FURTHER):
+        raise UsageError(f"only our own kernels take {foreign[0]}, and none serves this call")
     if isinstance(scale := call.options.scale, Tensor) and _pytorch_copes(call):
         return _with_scaled_query(call, scale)
     if (attend := one_call(call, _is_grouped(call))) is not None:
@@ -82,7 +84,7 @@ def _with_scaled_query(call: Call, scale: Tensor) -> Tensor:
     wide = torch.promote_types(call.query.dtype, torch.float32)
     query, key, value, mask = call.query, call.key, call.value, call.mask
     mask = mask.to(wide) if mask is not None and mask.is_floating_point() else mask
-    options = replace(call.options, scale=1.0)
+    options = call.options._replace(scale=1.0)
     output = by_pytorch(Call(query.to(wide) * scale, key.to(wide), value.to(wide), mask, options))
     return cast(Tensor, output).to(query.dtype)
 
@@ -111,7 +113,7 @@ def _needs_own_mask(call: Call) -> bool:
 def _pytorch_copes(call: Call) -> bool:
     """False for calls that PyTorch's attention has no words for, or would fail on."""
     mask, query = call.mask, call.query
-    if call.options.softcap is not None or call.options.return_lse:
+    if call.options.softcap is not None or call.options.return_lse or call.further:
         return False
     if call.nested:
         return True

@@ -18,8 +18,8 @@ _ARGUMENTS = (
 )
 _OPERATORS = {
     "attention": _ARGUMENTS,
-    # For numbers that are known only at run time, and for a compiled block of `sdpa_kernel`.
-    "extended_attention": f"{_ARGUMENTS}, Tensor? scale_tensor, Tensor? softcap_tensor, str? block",
+    # For a compiled block of `sdpa_kernel`, and for any other tensors, with their names.
+    "extended_attention": f"{_ARGUMENTS}, str? block, str names, Tensor[] others",
 }
 
 # `torch.library.custom_op` would import dynamo at the first call, which takes a second.

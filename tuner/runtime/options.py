@@ -3,8 +3,7 @@
 import math
 import numbers
 import sys
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +20,8 @@ _MAX_REACH = 2**53
 _MAX_WHOLE = int(sys.float_info.max)
 
 
-@dataclass(frozen=True)
-class Options:
-    """In the order of `attention`."""
+class Options(NamedTuple):
+    """In the order of `attention`. As a tuple it is hashed and compared without running Python."""
 
     dropout_p: float = 0.0
     is_causal: bool = False
@@ -35,13 +33,10 @@ class Options:
     return_lse: bool = False
     kernel: str | None = None
 
-    def values(self) -> tuple[Any, ...]:
-        return tuple(vars(self).values())
-
     @property
     def constant(self) -> bool:
         """False if a value can change in place, as a tensor or a list can."""
-        return _is_constant(self.values())
+        return _is_constant(self)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -87,7 +82,7 @@ def without_causal_bias(mask: Any, options: Options) -> tuple[Any, Options]:
     align = "bottom_right" if mask.variant == module.CausalVariant.LOWER_RIGHT else "top_left"
     if align != options.align and (options.is_causal or options.window is not None):
         raise UsageError(f"attn_mask is a CausalBias at the {align}; pass align={align!r} too")
-    return None, replace(options, is_causal=True, align=align)
+    return None, options._replace(is_causal=True, align=align)
 
 
 def _is_constant(value: object) -> bool:

@@ -30,7 +30,6 @@ _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
 _BEFORE_DEVICE = torch._C.DispatchKey.BackendSelect
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(_BEFORE_DEVICE)
 _MULTIHEAD = torch.ops.aten._native_multi_head_attention.default
-_DEFAULT_OPTIONS = Options().values()
 
 
 class _Thread(threading.local):
@@ -93,14 +92,14 @@ def _stand_in(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    options = (dropout_p, is_causal, scale, enable_gqa, "top_left", None, None, False, None)
+    options = Options(dropout_p, is_causal, scale, enable_gqa)
     if modes.is_ordinary(query, key, value, attn_mask) and not _thread.in_multihead:
         tensors = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
         try:
             # Training stays exactly as it was, down to the random numbers that dropout draws.
             if _users["patch"] and not (dropout_p or modes.needs_gradient(tensors)):
                 return serve(query, key, value, attn_mask, options, pytorch_layout=True)
-            _count(Call.parse(query, key, value, attn_mask, Options(*options)))
+            _count(Call.parse(query, key, value, attn_mask, options))
         except ImpossibleCall:
             raise
         except UsageError:
@@ -114,7 +113,7 @@ def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
     call = MultiheadCall(*arguments)
     if modes.is_ordinary(call.query, call.key, call.value, call.mask) and call.is_attention:
         if _users["patch"] and not back_ends.only_math():
-            return call.output(functools.partial(serve, options=_DEFAULT_OPTIONS)), None
+            return call.output(functools.partial(serve, options=Options())), None
         if tally.active:
             _count(Call(*call.placeholders(), Options()))
     _thread.in_multihead = True

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from tuner.core.inputs import Inputs
 from tuner.jit.baselines import FUSED, baseline
-from tuner.jit.kernel import ALIGNMENT_BYTES, Attend
+from tuner.jit.kernel import Attend
+from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs
 from tuner.runtime import back_ends, fallback, modes
 from tuner.runtime.call import Call
 from tuner.store.tiers import Match
@@ -30,7 +30,7 @@ def usual(call: Call, inputs: Inputs) -> Attend | None:
         by_flash = _flash_knows_band(inputs) and back_ends.may_choose("flash")
         return baseline("flash", inputs) if by_flash else None
     causal = problem.band[1] < problem.kv_len - 1
-    chosen = _choice(inputs.tensors, causal, grouped)
+    chosen = _choice(inputs.usual, causal, grouped)
     if chosen == SDPBackend.CUDNN_ATTENTION.value and problem.mask == "bool":
         return _with_bias(attend)
     return None if chosen == SDPBackend.MATH.value else attend
@@ -99,9 +99,9 @@ def _with_bias(attend: Attend) -> Attend:
 
 
 def _within_reach(call: Call, inputs: Inputs) -> bool:
-    """False for what rules them all out, whatever they claim."""
+    """False where every fused back end is wrong or crashes, even one that accepts the call."""
     problem = inputs.problem
-    if call.options.return_lse or problem.softcap is not None:
+    if call.options.return_lse or problem.softcap is not None or call.further:
         return False
     if inputs.scale <= 0 or inputs.variant.mask == "bias_fp32":
         return False

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.core.inputs import Inputs
-from tuner.jit.kernel import ALIGNMENT_BYTES, Attend, Kernel, conform
+from tuner.jit.kernel import Attend, Kernel
+from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs, conform
 from tuner.runtime import modes
 from tuner.runtime.call import Call, Result
 from tuner.runtime.errors import refusing_as_ours
 from tuner.runtime.fallback import by_pytorch
 from tuner.runtime.tensors import is_plain
 
-Route = Callable[[Tensor, Tensor, Tensor, Any], Result]  # query, key, value and mask
+Route = Callable[..., Result]  # takes query, key, value, mask and any further tensors
 
 _by_pytorch = refusing_as_ours(by_pytorch)
 
@@ -23,11 +23,10 @@ _by_pytorch = refusing_as_ours(by_pytorch)
 def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None) -> Route:
     options = call.options
     if inputs is None or server is None:
+        similar = _calls_like(call)
         if any(map(_misleads_pytorch, call.tensors)):
-            return lambda q, k, v, mask: _by_pytorch(
-                Call(_sound(q), _sound(k), _sound(v), _sound(mask), options)
-            )
-        return lambda query, key, value, mask: _by_pytorch(Call(query, key, value, mask, options))
+            return lambda *tensors: _by_pytorch(similar(*map(_sound, tensors)))
+        return lambda *tensors: _by_pytorch(similar(*tensors))
     route = (
         _kernel_route(server, inputs, options.return_lse) if isinstance(server, Kernel) else server
     )
@@ -46,8 +45,8 @@ def with_strides(route: Route, like: Call, strides: tuple[int, ...]) -> Route:
     significant = operator.itemgetter(*(dim for dim, size in enumerate(rows) if size > 1), -1)
     wanted = significant(strides)
 
-    def strided(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Result:
-        output: Any = route(query, key, value, mask)
+    def strided(*tensors: Tensor | None) -> Result:
+        output: Any = route(*tensors)
         if significant(output.stride()) == wanted:
             return output
         return output.new_empty_strided(output.shape, strides).copy_(output)
@@ -55,23 +54,31 @@ def with_strides(route: Route, like: Call, strides: tuple[int, ...]) -> Route:
     return strided
 
 
+def _calls_like(call: Call) -> Callable[..., Call]:
+    options, names = call.options, tuple(call.further)
+
+    def similar(query: Tensor, key: Tensor, value: Tensor, mask: Any, *further: Tensor) -> Call:
+        return Call(query, key, value, mask, options, dict(zip(names, further, strict=True)))
+
+    return similar
+
+
 def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
-    problem, scale = inputs.problem, inputs.scale
+    problem, scale, names = inputs.problem, inputs.scale, tuple(inputs.named)
     conformed = conform(inputs)
-    launch, copies = kernel.bind(conformed).__call__, conformed is not inputs
+    binding, copies = kernel.bind(conformed), conformed is not inputs
     if not (copies or return_lse):
-        return launch
-    lse_shape = (problem.batch, problem.heads, problem.q_len)
+        return binding.__call__
     padded = problem.v_head_dim != kernel.variant.v_head_dim
 
-    def route(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Result:
+    def route(*tensors: Tensor | None) -> Result:
         if copies:
-            query, key, value, _ = conform(Inputs(problem, query, key, value, mask, scale)).tensors
-        lse = query.new_empty(lse_shape, dtype=torch.float32) if return_lse else None
-        output = launch(query, key, value, mask, lse)
+            named = dict(zip(names, tensors, strict=True))
+            tensors = conform(Inputs.from_named(problem, named, scale)).tensors
+        output, *lse = binding.all_results(*tensors) if return_lse else [binding(*tensors)]
         if padded:  # dense, so that the caller can view it
             output = output[..., : problem.v_head_dim].clone()
-        return output if lse is None else (output, lse)
+        return (output, lse[0]) if return_lse else output
 
     return route
 
@@ -80,8 +87,8 @@ def _folding(route: Route, like: Call) -> Route:
     """Wraps a route that wants four dimensions and no broadcast."""
     options, rows = like.options, (*like.outer_shape, like.query.shape[-2])
 
-    def folding(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Result:
-        result = route(*Call(query, key, value, mask, options).folded())
+    def folding(query: Tensor, key: Tensor, value: Tensor, mask: Any, *further: Tensor) -> Result:
+        result = route(*Call(query, key, value, mask, options).folded(), *further)
         if isinstance(result, Tensor):
             return result.view(*rows, -1)
         return result[0].view(*rows, -1), result[1].view(rows)

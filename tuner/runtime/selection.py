@@ -11,12 +11,12 @@ from tuner.core import forks
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.errors import unknown
-from tuner.core.inputs import Inputs
 from tuner.core.problem import Problem, Variant
 from tuner.core.text import printable
 from tuner.families.family import Family, likeliest_first
 from tuner.families.user import UserKernel
 from tuner.jit.kernel import Attend, Kernel
+from tuner.operations.inputs import Inputs
 from tuner.runtime import back_ends, catalog, loading, modes, pytorch
 from tuner.runtime.call import Call
 from tuner.runtime.loading import Recipe

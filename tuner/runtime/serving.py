@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import _any_requires_grad
 
 from tuner.backends.launcher import signature_reader
 from tuner.core.problem import Problem
@@ -24,54 +25,49 @@ def serve(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    options: tuple[Any, ...],
+    options: Options,
     pytorch_layout: bool = False,
+    **further: Tensor,
 ) -> Any:
-    """Autocast must be off. `options` has the values of an `Options`.
+    """Autocast must be off. `further` is that of a `Call`.
 
     With `pytorch_layout` the output has the strides that PyTorch's attention would give it.
     """
+    tensors = (query, key, value, mask)
+    if further:
+        tensors += tuple(further.values())  # type: ignore[assignment]
     try:
         if modes.function_mode():  # it would be shown each attribute that is read, at 2 us apiece
             with modes.without_function_modes():
-                described = _read_signature(query, key, value, mask, options)
+                described = _read_signature(*tensors, options)
         else:
-            described = _read_signature(query, key, value, mask, options)
+            described = _read_signature(*tensors, options)
         # All that a route depends on.
         signature: object = described and (
             described,
-            is_grad_enabled() and _any_requires_grad(query, key, value, mask),
+            is_grad_enabled() and _any_requires_grad(*tensors),
             options,
             pytorch_layout,
+            *further,
         )
         route = routes.get(signature)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         signature = route = None  # a tensor is not dense, or an option cannot be hashed
     if route is None:
-        return _first_call(query, key, value, mask, Options(*options), pytorch_layout, signature)
-    return route(query, key, value, mask)
+        given = Call(query, key, value, mask, options, further)
+        return _first_call(given, pytorch_layout, signature)
+    return route(*tensors)
 
 
-def _any_requires_grad(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    rows = query.requires_grad or key.requires_grad or value.requires_grad
-    return rows or (mask is not None and mask.requires_grad)
-
-
-def _first_call(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    options: Options,
-    pytorch_layout: bool,
-    signature: object,
-) -> Result:
+def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     # A route is kept under values that cannot change, so other options are turned into those.
-    constant = options.constant
-    unbiased, settled = without_causal_bias(mask, options if constant else options.validated())
-    if settled is not options and not settled.tensors:
-        return serve(query, key, value, unbiased, settled.values(), pytorch_layout)
-    call = Call.parse(query, key, value, unbiased, settled)
+    constant = given.options.constant
+    options = given.options if constant else given.options.validated()
+    mask, options = without_causal_bias(given.mask, options)
+    tensors = (given.query, given.key, given.value, mask)
+    if options is not given.options and not options.tensors:
+        return serve(*tensors, options, pytorch_layout, **given.further)
+    call = Call.parse(*tensors, options, **given.further)
     inputs = None if call.refusal() else call.inputs()
     selection = select(call, inputs)
     route = route_for(call, inputs, selection.server)
@@ -81,12 +77,12 @@ def _first_call(
         route = _counting(route, inputs.problem)
     if selection.lasting and constant and signature is not None:
         catalog.remember(signature, route)
-    return route(query, key, value, unbiased)
+    return route(*tensors, *given.further.values())
 
 
 def _counting(route: Route, problem: Problem) -> Route:
-    def counting(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Result:
+    def counting(*tensors: Tensor | None) -> Result:
         tally.count(problem)
-        return route(query, key, value, mask)
+        return route(*tensors)
 
     return counting

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import UsageError
-from tuner.core.floor import floor_us
 from tuner.core.paths import results_folder, shipped
 from tuner.core.problem import Problem
 from tuner.jobs.lookups.places import expand, run_folder
 from tuner.jobs.lookups.standing import standing
+from tuner.operations.floor import floor_us
 from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
 from tuner.store.lookup import Choice, Entry, read_lookup

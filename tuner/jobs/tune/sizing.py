@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tuner.core.cost import expected_us
 from tuner.core.device import Device
 from tuner.core.problem import Problem, ceil_div
 from tuner.core.workload import Row, merged
+from tuner.operations.cost import expected_us
 from tuner.store.records import Ceilings
 
 _LONGEST_CALL_US = 25_000.0  # at the ceilings; real kernels on a weak card take several times that

@@ -10,9 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tests.core.problems import problems, visible
 from tuner.core.errors import TunerError
-from tuner.core.inputs import random_inputs
 from tuner.core.problem import Problem
-from tuner.core.reference import reference
+from tuner.operations.forward.reference import reference
+from tuner.operations.inputs import random_inputs
 
 
 def row_by_row(inputs):
@@ -41,17 +41,17 @@ def row_by_row(inputs):
 def test_it_equals_the_definition(problem):
     inputs = random_inputs(problem, "cpu")
     output, lse = row_by_row(inputs)
-    answer = reference(inputs)
-    assert answer.output.numel() == output.numel()
+    answer = reference(inputs)["output"]
+    assert answer.values.numel() == output.numel()
     assert answer.error(output) < 1e-12
-    assert answer.lse_error(lse) < 1e-12
+    assert reference(inputs)["lse"].error(lse) < 1e-12
 
 
 @pytest.mark.parametrize(("dtype", "most"), [("fp16", 2e-3), ("bf16", 2e-2), ("fp32", 3e-6)])
 def test_the_tolerance_admits_pytorch_and_not_one_lost_key(dtype, most):
     inputs = random_inputs(Problem(1, 2, 256, 64, dtype=dtype), "cpu")
     query, key, value, _ = inputs.tensors
-    answer = reference(inputs)
+    answer = reference(inputs)["output"]
     assert answer.error(scaled_dot_product_attention(query, key, value)) < answer.tolerance < most
     short = scaled_dot_product_attention(query, key[:, :, :-1], value[:, :, :-1])
     assert answer.error(short) > answer.tolerance
@@ -59,9 +59,9 @@ def test_the_tolerance_admits_pytorch_and_not_one_lost_key(dtype, most):
 
 def test_a_large_problem_is_sampled_with_its_corners():
     inputs = random_inputs(Problem(3, 2, 2048, 8, dtype="fp32", causal=True), "cpu")
-    answer = reference(inputs)
+    answer = reference(inputs)["output"]
     output = scaled_dot_product_attention(*inputs.tensors[:3], is_causal=True)
-    assert answer.output.numel() < output.numel()
+    assert answer.values.numel() < output.numel()
     assert answer.error(output) < answer.tolerance
     for corner in (0, -1):
         broken = output.clone()

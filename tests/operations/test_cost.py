@@ -3,9 +3,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 
 from tests.core.problems import problems, visible
-from tuner.core import cost
-from tuner.core.inputs import random_inputs
-from tuner.core.problem import DTYPE_BYTES
+from tuner.operations import cost
+from tuner.operations.inputs import random_inputs
 
 
 @settings(max_examples=400)
@@ -16,7 +15,7 @@ def test_work_equals_a_count_of_the_pairs(problem):
     width = problem.head_dim + problem.v_head_dim
     assert cost.flops(problem) == 2 * problem.batch * problem.heads * len(pairs) * width
     rows = problem.heads * problem.q_len + problem.kv_heads * len({key for _, key in pairs})
-    unmasked = problem.batch * rows * width * DTYPE_BYTES[problem.dtype]
+    unmasked = problem.batch * rows * width * problem.element.bytes
     assert cost.moved_bytes(replace(problem, mask="none")) == unmasked
 
 

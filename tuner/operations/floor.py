@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from tuner.core.cost import flops, moved_bytes
 from tuner.core.device import Device
 from tuner.core.problem import Problem
-from tuner.core.rotation import set_count
+from tuner.operations.cost import flops, moved_bytes
+from tuner.operations.rotation import set_count
 
 # A driver reports a typical clock, which a laptop's GPU can nearly double. A measurement is low as
 # well if the card was busy at the time.

@@ -1,8 +1,12 @@
 """The least work that a problem needs."""
 
 import math
+from collections.abc import Iterator
 
 from tuner.core.problem import Problem
+from tuner.operations import operation_of
+from tuner.operations.operands import Operand
+from tuner.operations.operation import present
 
 
 def visible_pairs(problem: Problem) -> int:
@@ -23,12 +27,12 @@ def visible_pairs(problem: Problem) -> int:
 
 def flops(problem: Problem) -> int:
     pairs = problem.batch * problem.heads * visible_pairs(problem)
-    return 2 * pairs * (problem.head_dim + problem.v_head_dim)
+    return pairs * operation_of(problem).flops_per_score(problem)
 
 
 def tensor_bytes(problem: Problem) -> int:
-    """The size of the inputs and the output together."""
-    return _row_bytes(problem, problem.kv_len) + _mask_bytes(problem)
+    """The size of all that a call reads and must write."""
+    return sum(size for _, size in _operand_bytes(problem))
 
 
 def moved_bytes(problem: Problem) -> int:
@@ -36,7 +40,13 @@ def moved_bytes(problem: Problem) -> int:
     first, last = problem.band
     keys = min(problem.kv_len, problem.q_len + last) - max(0, first)
     share = visible_pairs(problem) / (problem.q_len * problem.kv_len)
-    return _row_bytes(problem, keys) + int(_mask_bytes(problem) * share)
+
+    def moved(operand: Operand, size: int) -> int:
+        if "kv_len" not in operand.axes:
+            return size
+        return int(size * share) if "q_len" in operand.axes else size // problem.kv_len * keys
+
+    return sum(moved(operand, size) for operand, size in _operand_bytes(problem))
 
 
 def expected_us(problem: Problem, flops_per_second: float, bytes_per_second: float) -> float:
@@ -44,10 +54,13 @@ def expected_us(problem: Problem, flops_per_second: float, bytes_per_second: flo
     return 1e6 * max(flops(problem) / flops_per_second, moved_bytes(problem) / bytes_per_second)
 
 
-def _row_bytes(problem: Problem, keys: int) -> int:
-    rows = problem.batch * (problem.heads * problem.q_len + problem.kv_heads * keys)
-    return rows * (problem.head_dim + problem.v_head_dim) * problem.element.bytes
+def written_bytes(problem: Problem) -> int:
+    written = operation_of(problem).written
+    return sum(size for operand, size in _operand_bytes(problem) if operand in written)
 
 
-def _mask_bytes(problem: Problem) -> int:
-    return math.prod(problem.mask_sizes) * problem.variant().mask_bytes
+def _operand_bytes(problem: Problem) -> Iterator[tuple[Operand, int]]:
+    operation = operation_of(problem)
+    for operand, element in present((*operation.read, *operation.written), problem.variant()):
+        if not operand.optional:
+            yield operand, math.prod(operand.sizes(problem)) * element.bytes

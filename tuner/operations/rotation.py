@@ -1,8 +1,8 @@
 """How many sets of inputs a timed kernel takes in turn, so that it never finds them in a cache."""
 
-from tuner.core.cost import moved_bytes, tensor_bytes
 from tuner.core.device import Device
 from tuner.core.problem import Problem, ceil_div
+from tuner.operations.cost import moved_bytes, tensor_bytes
 
 _CACHES_TO_FILL = 3  # a cache that is only just exceeded still serves a good share of the reads
 _MAX_GPU_SETS = 256

@@ -2,14 +2,14 @@
 
 import math
 import random
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tuner.core.errors import TunerError
-from tuner.core.inputs import Inputs
 from tuner.core.problem import Problem
+from tuner.operations.expected import Expected, Reference, largest_gap
+from tuner.operations.inputs import Inputs
 
 _CHUNK_ELEMENTS = 2**23  # bounds the memory of one step, whatever the problem's size
 _SAMPLE_SCORES = 2**23
@@ -17,27 +17,7 @@ _NEGLIGIBLE_DISTANCE = 16.0  # a score so far below its row's largest weighs les
 _FP32_EPSILON = torch.finfo(torch.float32).eps
 
 
-@dataclass(frozen=True, eq=False)
-class Reference:
-    """The right answer on a sample of heads and rows; a small problem's sample is all of it."""
-
-    index: tuple[Tensor, Tensor, Tensor]  # picks the sample from [batch, heads, q_len, ...]
-    output: Tensor
-    lse: Tensor
-    plain_error: float  # of fp32 attention that rounds probabilities and output to the input type
-    tolerance: float
-    lse_tolerance: float
-
-    def error(self, output: Tensor) -> float:
-        """The largest absolute error; infinite where the output is not finite."""
-        return _largest_gap(output[self.index], self.output)
-
-    def lse_error(self, lse: Tensor) -> float:
-        return _largest_gap(lse[self.index], self.lse)
-
-
 def reference(inputs: Inputs, exact_scores: bool = False) -> Reference:
-    """With `exact_scores` fp32 holds every score exactly, so their size excuses no error."""
     problem, device = inputs.problem, inputs.query.device
     heads, rows = (torch.tensor(picks, device=device) for picks in _sample(problem))
     head_elements = problem.kv_len * (problem.head_dim + problem.v_head_dim + len(rows))
@@ -46,8 +26,8 @@ def reference(inputs: Inputs, exact_scores: bool = False) -> Reference:
         for chunk in heads.split(max(1, _CHUNK_ELEMENTS // head_elements)):
             output, lse, score = _attend(inputs, chunk, rows, torch.float64)
             plain, plain_lse, _ = _attend(inputs, chunk, rows, torch.float32)
-            plain_error = max(plain_error, _largest_gap(plain, output))
-            plain_lse_error = max(plain_lse_error, _largest_gap(plain_lse, lse))
+            plain_error = max(plain_error, largest_gap(plain, output))
+            plain_lse_error = max(plain_lse_error, largest_gap(plain_lse, lse))
             largest_score = max(largest_score, score)
             parts.append((output, lse))
     output, lse = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
@@ -63,7 +43,10 @@ def reference(inputs: Inputs, exact_scores: bool = False) -> Reference:
     # A kernel may sum the probabilities after rounding them to the input type.
     lse_tolerance = 2 * plain_lse_error + torch.finfo(inputs.query.dtype).eps + 8 * score_rounding
     index = (heads[:, None] // problem.heads, heads[:, None] % problem.heads, rows)
-    return Reference(index, output, lse, plain_error, tolerance, lse_tolerance)
+    return {
+        "output": Expected("output", index, output, plain_error, tolerance),
+        "lse": Expected("log-sum-exp", index, lse, plain_lse_error, lse_tolerance),
+    }
 
 
 def _sample(problem: Problem) -> tuple[list[int], list[int]]:
@@ -114,8 +97,3 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return (left.cpu() @ right.cpu()).to(left.device)
     return left @ right
-
-
-def _largest_gap(actual: Tensor, expected: Tensor) -> float:
-    gaps = (actual - expected).abs().masked_fill(actual == expected, 0)  # -inf equals -inf
-    return gaps.nan_to_num(nan=math.inf, posinf=math.inf).max().item()

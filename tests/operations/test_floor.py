@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from tests.devices import AGX_ORIN, GB10, GPUS, H100, MI300X, RTX_4070_LAPTOP, RTX_4090, RX_7900_XTX
-from tuner.core.cost import flops, moved_bytes, tensor_bytes
 from tuner.core.device import Device
-from tuner.core.floor import floor_us
 from tuner.core.problem import Problem
-from tuner.core.rotation import set_count
+from tuner.operations.cost import flops, moved_bytes, tensor_bytes
+from tuner.operations.floor import floor_us
+from tuner.operations.rotation import set_count
 from tuner.store.records import Ceilings
 
 CHESS = Problem(64, 24, 64, 32, mask="bias")

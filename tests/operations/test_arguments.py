@@ -1,0 +1,34 @@
+import ctypes
+import subprocess
+
+import pytest
+
+from tuner.backends.arguments import struct_fields
+from tuner.core.paths import shipped
+from tuner.operations import OPERATIONS
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_python_and_the_kernels_agree_on_every_field(operation):
+    struct = operation.arguments
+    name = struct.__name__
+    lines = [
+        '#include "common/args.h"',
+        f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});",
+    ]
+    for field, _ in struct_fields(struct):
+        place = getattr(struct, field)
+        lines.append(f"static_assert(__builtin_offsetof({name}, {field}) == {place.offset});")
+        lines.append(f"static_assert(sizeof({name}::{field}) == {place.size});")
+    command = ["g++", "-std=c++17", "-fsyntax-only", "-w", "-I", shipped("kernels"), "-xc++", "-"]
+    compiled = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert (compiled.returncode, compiled.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_every_operand_has_its_pointer(operation):
+    pointers = {
+        name for name, kind in struct_fields(operation.arguments) if kind is ctypes.c_void_p
+    }
+    operands = {operand.name for operand in (*operation.read, *operation.written)}
+    assert pointers == operands | {"workspace"}

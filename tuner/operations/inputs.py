@@ -1,0 +1,123 @@
+"""The tensors that one call reads: random ones for a problem, and laid out as kernels need them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tuner.core.dtypes import BOOL, DTYPES, DType
+from tuner.core.problem import Problem, Variant
+from tuner.operations import operation_of
+from tuner.operations.operands import Layout, Operand
+from tuner.operations.operation import present
+
+ALIGNMENT_BYTES = 16
+
+
+def torch_dtype(element: DType) -> torch.dtype:
+    return getattr(torch, element.torch_name)
+
+
+TORCH_DTYPES = {name: torch_dtype(element) for name, element in DTYPES.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Tensors with the axes of the operands of their names. Every operation has the first four."""
+
+    problem: Problem
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    scale: float
+    further: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def from_named(cls, problem: Problem, named: Mapping[str, Any], scale: float) -> Self:
+        further = dict(named)
+        query, key, value = further.pop("query"), further.pop("key"), further.pop("value")
+        return cls(problem, query, key, value, further.pop("mask", None), scale, further)
+
+    @property
+    def named(self) -> dict[str, Any]:
+        usual = {"query": self.query, "key": self.key, "value": self.value, "mask": self.mask}
+        return {**usual, **self.further}
+
+    @property
+    def usual(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The four that PyTorch's attention takes."""
+        return self.query, self.key, self.value, self.mask
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """In the order of `named`, which is the order that a bound kernel takes them in."""
+        return *self.usual, *self.further.values()
+
+    @property
+    def variant(self) -> Variant:
+        return self.problem.variant(self.mask is not None and self.mask.dtype == torch.float32)
+
+    def with_tensors(self, *tensors: Tensor | None) -> Self:
+        named = dict(zip(self.named, tensors, strict=True))
+        return self.from_named(self.problem, named, self.scale)
+
+
+def random_inputs(
+    problem: Problem, device: torch.device | str, seed: int = 0, fp32_bias: bool = False
+) -> Inputs:
+    """Unit-normal inputs in the problem's layout. PyTorch's own generator is left untouched."""
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def draw(operand: Operand, element: DType) -> Tensor:
+        sizes, dtype = operand.sizes(problem), torch_dtype(element)
+        if element is BOOL:
+            flags = torch.empty(sizes, dtype=dtype, device=device)
+            return flags.bernoulli_(0.8, generator=generator)
+        if operand.layout is Layout.ROWS and problem.layout == "blhd":
+            swapped = (sizes[0], sizes[2], sizes[1], sizes[3])
+            rows = torch.randn(swapped, dtype=dtype, device=device, generator=generator)
+            return rows.transpose(1, 2)
+        return torch.randn(sizes, dtype=dtype, device=device, generator=generator)
+
+    operands = present(operation_of(problem).read, problem.variant(fp32_bias))
+    named = {operand.name: draw(operand, element) for operand, element in operands}
+    return Inputs.from_named(problem, named, problem.head_dim**-0.5)
+
+
+def conform(inputs: Inputs) -> Inputs:
+    """The same call as args.h promises it to kernels; `inputs` itself if it already is so."""
+    problem, operation = inputs.problem, operation_of(inputs.problem)
+    if inputs.scale <= 0:
+        inputs = operation.with_positive_scale(inputs)
+    named, copies = inputs.named, {}
+    for operand, element in present(operation.read, inputs.variant):
+        tensor = named[operand.name]
+        if (laid_out := _laid_out(tensor.to(torch_dtype(element)), operand, problem)) is not tensor:
+            copies[operand.name] = laid_out
+    return Inputs.from_named(problem, named | copies, inputs.scale) if copies else inputs
+
+
+def kernel_strides(tensor: Tensor) -> tuple[int, ...]:
+    """PyTorch leaves any number as the stride of a dimension of size 1; kernels get 0."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return tuple([stride if size > 1 else 0 for size, stride in pairs])
+
+
+def _laid_out(tensor: Tensor, operand: Operand, problem: Problem) -> Tensor:
+    if operand.layout is not Layout.ROWS:
+        return tensor.contiguous() if operand.layout is Layout.CONTIGUOUS else tensor
+    batch, heads, length, width = operand.padded_sizes(problem)
+    *outer, inner = kernel_strides(tensor)
+    common_bytes = math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.element_size())
+    if tensor.shape[3] == width and inner == 1 and common_bytes % ALIGNMENT_BYTES == 0:
+        return tensor
+    if tensor.stride(1) < tensor.stride(2):
+        copy = tensor.new_zeros(batch, length, heads, width).transpose(1, 2)
+    else:
+        copy = tensor.new_zeros(batch, heads, length, width)
+    copy[..., : tensor.shape[3]] = tensor
+    return copy
