@@ -65,6 +65,14 @@ def test_each_winner_stands_beside_its_rivals(text):
     assert (decode["winner"], decode["our best"]) == ("PyTorch cudnn", "20.48")
 
 
+def test_without_a_fused_baseline_the_speed_up_is_said_to_be_over_unfused_attention(tmp_path):
+    trials, final = runs.shape(PLAIN, 10, 40, unfused_us=80)
+    others = tuple(contender for contender in final.contenders if "rival" not in contender.roles)
+    alone = replace(final, contenders=others, baseline=None)
+    answer = text_of(runs.write(tmp_path, (PLAIN,), [(trials, alone)])).split("\n\n")[1]
+    assert "8.00\N{MULTIPLICATION SIGN} the speed of unfused attention" in answer
+
+
 def test_averages_are_split_by_causal(text):
     found = {row["shapes"]: row["over PyTorch"] for row in rows_of(text, "Average speed-up")}
     both = "2.00x (1.00x to 4.00x)"

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tuner.core.device import cuda_target
+from tuner.core.device import Device, cuda_target
 from tuner.host.machine import Card, Hardware, Machine
 
 DEFAULT_BUILD = "cu130"  # what a plain `pip install torch` brings
@@ -52,6 +52,20 @@ def memory_fault(device: str, free_bytes: int) -> Fault | None:
         f"{device} has {free_bytes / 1e9:.1f} GB of memory free and the default workload takes up "
         f"to {need_bytes / 1e9:.0f} GB, so shapes may be skipped",
         "close the programs that hold memory, or tune smaller shapes with --shape",
+    )
+
+
+def unfused_baseline_fault(device: Device) -> Fault:
+    """For a GPU on which PyTorch has no fused attention."""
+    # PyTorch's fused kernels need matrix units, and it holds them back on some cards with WMMA.
+    held_back = (
+        "run `export TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1`, or if that is set, install a "
+        "newer PyTorch"
+    )
+    return Fault(
+        f"PyTorch has no fused attention on the {device.name} ({device.arch}), so kernels can be "
+        "compared only with unfused attention, which is easy to beat",
+        held_back if device.matrix_units == "wmma" else "say so beside any speed-up that you quote",
     )
 
 

@@ -160,6 +160,16 @@ def installed_torch() -> Torch:
     )
 
 
+def has_fused_attention(device_name: str) -> bool:
+    """Whether PyTorch has a fused kernel for the most ordinary call on this GPU, which it opens."""
+    import torch
+
+    cuda = torch.backends.cuda
+    rows = torch.empty(1, 1, 64, 64, dtype=torch.float16, device=device_name)
+    call = cuda.SDPAParams(rows, rows, rows, None, 0.0, False, False)
+    return cuda.can_use_efficient_attention(call) or cuda.can_use_flash_attention(call)
+
+
 def script_owner(command: str) -> str | None:
     """The package behind a command that pip installed; None if that cannot be told."""
     if (path := shutil.which(command)) is None or not os.access(path, os.R_OK):

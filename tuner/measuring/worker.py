@@ -11,8 +11,7 @@ from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.core.versions import own_versions
 from tuner.families.family import Family
-from tuner.host.faults import memory_fault
-from tuner.host.readiness import require_ready
+from tuner.host.readiness import device_warnings, require_ready
 from tuner.jit.check import Verdict
 from tuner.measuring import probes
 from tuner.measuring.loaded import LoadedProblem, OutOfRoom, need_bytes
@@ -50,8 +49,7 @@ class Worker:
             "cuda": on_gpu and torch.version.cuda,
             "cudnn": device.vendor == "nvidia" and torch.backends.cudnn.version(),
         }
-        scarce = memory_fault(name, self._backend.free_bytes())
-        warnings = (*self._warnings, *([str(scarce)] if scarce else []))
+        warnings = (*self._warnings, *map(str, device_warnings(self._backend)))
         known = {what: str(version) for what, version in versions.items() if version}
         return Facts(name, device, known, warnings, tuple(self._busy))
 

@@ -12,9 +12,9 @@ from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.core.workload import read_workload
 from tuner.families import NAMES, built_in
-from tuner.host.faults import Fault, diagnose, memory_fault
+from tuner.host.faults import Fault, diagnose
 from tuner.host.machine import Machine, examine
-from tuner.host.readiness import chosen_device
+from tuner.host.readiness import chosen_device, device_warnings
 from tuner.jit.child import Child
 from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
 
@@ -131,18 +131,18 @@ def _visit(
     faults = [Fault(f"on {name} {trouble}", mend, stops=name)] if trouble else []
     if facts is None:
         return None, faults
-    device, free_bytes = facts
+    device, free_bytes, warnings = facts
     served, covered = families(device), coverage(device, files)
     report = DeviceReport(name, device, free_bytes, served, precision(device), covered, check)
-    return report, [*faults, *filter(None, [memory_fault(name, free_bytes)])]
+    return report, [*faults, *warnings]
 
 
 class _Probe:
     def __init__(self, name: str) -> None:
         self._backend = open_backend(name)
 
-    def facts(self) -> tuple[Device, int]:
-        return self._backend.device, self._backend.free_bytes()
+    def facts(self) -> tuple[Device, int, list[Fault]]:
+        return self._backend.device, self._backend.free_bytes(), device_warnings(self._backend)
 
     def check(self) -> KernelCheck:
         from tuner.backends import compiler_for
