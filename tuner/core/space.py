@@ -28,7 +28,8 @@ _NO_MORE: Any = object()
 
 def facts(problem: Problem, device: Device) -> dict[str, Any]:
     """What a kernel space's expressions may name beside its parameters."""
-    return vars(problem) | {name: getattr(device, name) for name in _DEVICE_FACTS}
+    # Not `vars`: in a problem that was read from a file, that lacks the fields at their defaults.
+    return {n: getattr(device if n in _DEVICE_FACTS else problem, n) for n in FACT_NAMES}
 
 
 @dataclass(frozen=True)
