@@ -1,4 +1,6 @@
 // Tuned attention configs, and the choice among them that the Python runtime makes. C++17.
+// It covers dense, forward attention in fp16, bf16 and fp32. Entries for anything that `Problem`
+// below cannot state are left out.
 #pragma once
 
 #include <algorithm>

@@ -30,7 +30,9 @@ def choice(kernel="simt", time_us=100.0, config=(), **fields):
 
 def entry(shape=CHESS, kernel="simt", time_us=100.0, *, own=None, run="a-run", **fields):
     problem = parse_shape(shape).problem if isinstance(shape, str) else shape
-    return Entry(**vars(choice(kernel, time_us, **fields)), problem=problem, run=run, own=own)
+    how = {name: fields.pop(name) for name in ("timing", "noisy") if name in fields}
+    chosen = vars(choice(kernel, time_us, **fields))
+    return Entry(**chosen, **how, problem=problem, run=run, own=own)
 
 
 def write(path, device, *entries):

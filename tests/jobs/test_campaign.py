@@ -289,8 +289,10 @@ def test_a_damaged_run_of_another_command_is_named_and_is_no_obstacle():
 
 
 def test_the_entries_that_are_parsed_grow_with_the_rows_and_none_is_left_out(monkeypatch):
-    parsed, parse = [], lookup._parse
-    monkeypatch.setattr(lookup, "_parse", lambda p: parsed.append(len(p["entries"])) or parse(p))
+    parsed, parse = [], lookup.parse_document
+    monkeypatch.setattr(
+        lookup, "parse_document", lambda p: parsed.append(len(p["entries"])) or parse(p)
+    )
     monkeypatch.setattr(publisher, "_MOST_TIME", 1e-9)  # so that the clock decides nothing
     monkeypatch.setattr(publisher, "_LEAST_PART", 1 / 4)
     held = campaign(rows := lengths(120))

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from tuner.store.lookup import read_lookup
 OTHER = CHESS.replace("batch=64", "batch=8")
 STALE, ILLEGAL = {"source_hash": "older"}, {"config": {"nthreads": 7}}
 TORCH = {"kernel": "torch", "config": {"backend": "cudnn"}}
+BEHIND = {"timing": TimingMethod.BEHIND_KERNEL}
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,9 @@ TORCH = {"kernel": "torch", "config": {"backend": "cudnn"}}
         ({}, {"time_us": 98.5}, "first"),
         ({"interval_us": (80.0, 120.0)}, {"time_us": 90.0}, "first"),
         (STALE, {"time_us": 200.0}, "second"),
+        ({}, {"time_us": 200.0, **BEHIND}, "second"),
+        (BEHIND, {"time_us": 50.0}, "first"),
+        (BEHIND, {"time_us": 50.0, "noisy": True, **BEHIND}, "first"),
         ({}, {"time_us": 50.0, **STALE}, "first"),
         (STALE, {"time_us": 50.0, **STALE}, "second"),
         (ILLEGAL, {"time_us": 200.0, **STALE}, "second"),
@@ -70,6 +75,40 @@ def test_a_run_is_copied_again_if_it_has_gone_on(tmp_path, later, kept):
     assert [path.read_text() for path in out.glob("runs/*/finals.jsonl")] == [kept]
 
 
+def test_copying_a_run_again_keeps_what_was_added_to_the_first_copy(tmp_path):
+    source, out = tmp_path / "theirs", tmp_path / "out"
+    (run := source / "runs" / "r1").mkdir(parents=True)
+    write(source / "a.json", H100, entry(run="r1"))
+    (run / "finals.jsonl").write_text("a\n")
+    tune("merge", source, "--out", out)
+    (copy := out / "runs" / "r1").joinpath("plots").mkdir()
+    added = {"notes.txt": "mine", "plots/clock.svg": "<svg/>"}
+    for name, text in added.items():
+        (copy / name).write_text(text)
+    write(source / "a.json", H100, entry(run="r1"), entry(OTHER, run="r1"))
+    (run / "finals.jsonl").write_text("a\nb\n")
+    tune("merge", source, "--out", out)
+    held = {str(path.relative_to(copy)): path.read_text() for path in copy.rglob("*.*")}
+    assert held == added | {"finals.jsonl": "a\nb\n"}
+
+
+def test_what_is_not_understood_comes_through_whole_and_once(tmp_path):
+    plain = json.loads(write(path := tmp_path / "a.json", H100, entry()).read_text())
+    later = {"convolution": {"size": 3}, "run": "r9"}
+    plain["entries"][0]["power_watts"], plain["device"]["owner"] = 70, "lab"
+    path.write_text(json.dumps(plain := plain | {"comment": "x", "extended_entries": [later]}))
+    (tmp_path / "runs" / "r9").mkdir(parents=True)
+    for _ in range(2):
+        assert tune_json("merge", path, "--out", out := tmp_path / "out" / "b.json")["unread"] == 1
+        assert json.loads(out.read_text()) == plain
+    assert (out.parent / "runs" / "r9").is_dir()
+
+    assert tune_json("show", out)["files"][0]["unread"][0]["written"] == later
+    assert "neither a problem nor a program" in tune("show", out).stdout
+    assert "cannot be judged" in tune("show", "--check", out, status=1).stdout
+    assert "leaving out an entry" in tune("export", out, "--out", tmp_path / "a.h").stderr
+
+
 def test_a_run_is_a_name_and_never_a_path(tmp_path):
     (tmp_path / "a" / "runs").mkdir(parents=True)
     (tmp_path / "a" / "private").mkdir()
@@ -93,3 +132,13 @@ def test_an_output_that_cannot_be_read_is_not_replaced(tmp_path, content):
     lookup = write(tmp_path / "a.json", H100, entry())
     assert str(out) in tune("merge", lookup, "--out", out, status=2).stderr
     assert out.read_text() == content
+
+
+def test_an_unreadable_file_under_another_name_is_not_passed_over_in_silence(tmp_path):
+    source = write(tmp_path / "a.json", H100, entry())
+    (out := tmp_path / "out").mkdir()
+    (out / "renamed.json").write_text(source.read_text()[:-9])
+    (out / "other.json").write_text("[1]")
+    message = tune("merge", source, "--out", out).stderr
+    assert ("renamed.json is damaged" in message, "other.json" in message) == (True, False)
+    assert tune("merge", source, "--out", out).stderr == ""

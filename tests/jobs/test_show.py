@@ -6,6 +6,7 @@ import torch
 from tests.devices import H100, H200
 from tests.jobs.lookups import CHESS, HOSTILE, choice, entry, tune, tune_json, write
 from tuner.backends import cxx, open_backend
+from tuner.core.paths import shipped
 from tuner.core.timing import TimingMethod
 
 
@@ -107,3 +108,11 @@ def test_a_difference_inside_the_noise_is_not_called_a_change(tmp_path):
 def test_bad_usage_gets_one_message(words, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert message in tune("show", *words, status=2).stderr
+
+
+@pytest.mark.parametrize("words", [["show"], ["show", "--check"], ["export"]])
+def test_a_run_folder_is_told_from_a_lookup_file(words):
+    run = next(shipped("results").glob("runs/*"))
+    message = tune(*words, run, status=2).stderr
+    assert f"is a run folder, not a lookup file; `python -m tuner report {run}`" in message
+    assert message.rstrip().endswith(str(shipped("results")))

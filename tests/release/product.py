@@ -13,6 +13,9 @@ from click.testing import CliRunner
 
 import tuner
 from tuner.core.workload import read_workload
+from tuner.store.files import from_plain, to_plain
+from tuner.store.records import Manifest
+from tuner.store.run import RunWriter, read_run
 
 ROOT = Path(__file__).parents[2]
 KERNEL_HEADERS = ROOT / "kernels"
@@ -22,6 +25,16 @@ KERNEL_HEADERS = ROOT / "kernels"
 def workload_rows(name_or_path, on_cpu=False):
     """No command prints a workload's rows without timing them."""
     return [asdict(row) for row in read_workload(str(name_or_path), on_cpu)]
+
+
+def write_run_again(old, new, **changes):
+    """As this commit writes it, with these fields of the manifest changed."""
+    run = read_run(old)
+    with RunWriter(new, from_plain(to_plain(run.manifest) | changes, Manifest)) as writer:
+        for trial in run.trials:
+            writer.add_trial(trial)
+        for final in run.finals:
+            writer.add_final(final)
 
 
 def programs():

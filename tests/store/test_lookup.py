@@ -13,11 +13,14 @@ import pytest
 
 from tests.devices import GPUS, H100, H200
 from tuner.backends import open_backend
+from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.errors import TunerError, UsageError
-from tuner.core.problem import Problem
+from tuner.core.problem import RELEASED_FIELDS, Problem
 from tuner.core.space import FACT_NAMES, facts
-from tuner.jobs.lookups.standing import standing
+from tuner.jobs.lookups.standing import Judge
+from tuner.store import released
+from tuner.store.entries import ProgramEntry
 from tuner.store.lookup import (
     SCHEMA,
     Baseline,
@@ -30,6 +33,7 @@ from tuner.store.lookup import (
     store_entries,
     update_lookup,
 )
+from tuner.store.tiers import LookupFile
 
 # Every release must open this file, so it never changes. Its device and figures are made up.
 FORMAT_1 = Path(__file__).with_name("format-1.json")
@@ -67,12 +71,8 @@ def test_format_1_opens_and_its_entries_still_serve():
     assert (chess.config["tiles"], chess.baseline) == (32, Baseline("efficient", 800.0))
     assert (decode.problem.band, decode.problem.softcap) == ((3068, 4092), 30.0)
     assert (fp32.kernel, fp32.own.kernel, fp32.own.interval_us) == ("torch", "simt", (990, 1010))
-    for problem, choice in (
-        (decode.problem, decode),
-        (fp32.problem, fp32.own),
-        (chess.problem, chess),
-    ):
-        assert standing(choice, problem, DEVICE).state == "stale"
+    for problem, standings in Judge().standings(LookupFile(FORMAT_1, EXAMPLE)).items():
+        assert standings[-1].state == "stale"
         assert tuple(facts(problem, DEVICE)) == FACT_NAMES
 
 
@@ -80,7 +80,7 @@ def test_the_text_is_sorted_and_stable():
     assert lookup_text(Lookup(DEVICE, EXAMPLE.entries[::-1])) == FORMAT_1.read_text()
 
 
-@pytest.mark.parametrize("kind", [Device, Problem, Choice, Baseline, Entry])
+@pytest.mark.parametrize("kind", [Device, Problem, Choice, Baseline, Entry, ProgramEntry])
 def test_the_schema_has_the_fields_of_the_dataclasses(kind):
     jsonschema.Draft202012Validator.check_schema(VALIDATOR.schema)
     definitions = VALIDATOR.schema["$defs"]
@@ -281,3 +281,72 @@ def test_a_read_only_folder_or_file_is_left_as_it_was(path, folder_mode, file_mo
         with unprivileged(), pytest.raises(TunerError, match="Permission denied; it is unchanged"):
             update_lookup(guarded, DEVICE, [at_batch(1)])
         assert guarded.read_bytes() == FORMAT_1.read_bytes()
+
+
+# Extended entries
+
+PROGRAM = ProgramEntry(
+    program="engine",
+    config=Config(tiles=32),
+    metric=2279.0,
+    interval=(2270.0, 2288.0),
+    goal="max",
+    space_hash="0123456789abcdef",
+    run="20260103-000000-cccccc",
+)
+
+
+def from_the_future():
+    """Entries that a later release might write, each with a word of why this one cannot read it."""
+    chess = json.loads(FORMAT_1.read_text())["entries"][2]
+    other = chess["problem"] | {"batch": 7}
+    return [
+        (chess | {"problem": other | {"tree_depth": 4}}, "tree_depth"),
+        (chess | {"problem": other | {"dtype": "fp2"}}, "fp2"),
+        (chess | {"problem": other, "only_if_cool": True}, "only_if_cool"),
+        (chess | {"problem": other, "baseline": chess["baseline"] | {"via": "x"}}, "via"),
+        (chess | {"problem": other, "time_us": -1}, "above 0"),
+        (chess, "an earlier entry"),
+        ({"convolution": {"size": 3}, "run": "r"}, "neither a problem nor a program"),
+        ([1, None], "neither a problem nor a program"),
+    ]
+
+
+def test_an_extended_entry_that_is_not_understood_is_kept_and_never_served(path):
+    future = [written for written, _ in from_the_future()]
+    path.write_text(json.dumps(edited("extended_entries", future)))
+    VALIDATOR.validate(json.loads(path.read_text()))
+    assert read_lookup(path).entries == EXAMPLE.entries
+    for unread, (_, word) in zip(read_lookup(path).unread, from_the_future(), strict=True):
+        assert word in unread.reason
+
+    update_lookup(path, DEVICE, [at_batch(7)])
+    update_lookup(path, DEVICE, [PROGRAM])
+    assert json.loads(path.read_text())["extended_entries"][1:] == future
+    assert (read_lookup(path).programs, len(read_lookup(path).entries)) == ((PROGRAM,), 4)
+
+
+def test_a_problem_with_a_newer_feature_is_stored_as_an_extended_entry(path, monkeypatch):
+    monkeypatch.setattr(released, "RELEASED_FEATURES", released.RELEASED_FEATURES - {"causal"})
+    path.unlink()
+    causal = replace(CHESS, problem=replace(CHESS.problem, causal=True))
+    update_lookup(path, DEVICE, [causal, CHESS])
+    update_lookup(path, DEVICE, [faster := replace(causal, time_us=499.0)])
+    plain = json.loads(path.read_text())
+    assert [entry["time_us"] for entry in plain["entries"]] == [500.0]
+    assert [entry["time_us"] for entry in plain["extended_entries"]] == [499.0]
+    assert read_lookup(path).entries == (CHESS, faster)
+
+
+def test_a_programs_entry_meets_the_schema_and_is_never_written_unreadable(path):
+    update_lookup(path, DEVICE, [PROGRAM])
+    (written,) = json.loads(before := path.read_text())["extended_entries"]
+    VALIDATOR.evolve(schema={"$ref": "#/$defs/ProgramEntry"}).validate(written)
+    with pytest.raises(TunerError, match=r"must be \[low, high\]; it is unchanged"):
+        update_lookup(path, DEVICE, [replace(PROGRAM, interval=(2.0, 1.0))])
+    assert path.read_text() == before
+
+
+def test_the_schema_knows_what_the_release_knew():
+    described = VALIDATOR.schema["$defs"]["ReleasedProblem"]
+    assert tuple(described["propertyNames"]["enum"]) == RELEASED_FIELDS

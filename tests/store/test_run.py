@@ -13,7 +13,9 @@ from tests.devices import H100
 from tuner.backends.compiler import Resources
 from tuner.core.config import Config
 from tuner.core.errors import TunerError, UsageError
+from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
+from tuner.store import released
 from tuner.store.lookup import read_lookup
 from tuner.store.records import Contender, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import Run, RunWriter, read_run, trials_csv
@@ -88,7 +90,7 @@ def test_a_run_has_one_writer_at_a_time(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("manifest.json", '{"format": 2}', "format 2; upgrade"),
+        ("manifest.json", '{"format": 3}', "format 3; upgrade"),
         ("manifest.json", "[1", "manifest.json"),
         ("trials.jsonl", '{"status": "fine"}\n', "trials.jsonl line 1"),
         ("finals.jsonl", '{"problem": "p", "winner": 3}\n', "finals.jsonl line 1"),
@@ -103,6 +105,22 @@ def test_damage_is_named(tmp_path, name, content, message):
     write(tmp_path)
     (tmp_path / name).write_text(content)
     with pytest.raises(UsageError, match=message):
+        read_run(tmp_path)
+
+
+def test_a_problem_with_a_newer_feature_makes_the_format_2(tmp_path, monkeypatch):
+    monkeypatch.setattr(released, "RELEASED_FEATURES", frozenset())
+    write(tmp_path)
+    assert json.loads((tmp_path / "manifest.json").read_text())["format"] == 2
+    assert read_run(tmp_path).manifest == MANIFEST
+
+
+@pytest.mark.parametrize("place", ['"effort"', '"weight"', '"heads"'])
+def test_format_2_refuses_a_field_that_a_later_release_has_added(tmp_path, place):
+    write(tmp_path, manifest=replace(MANIFEST, timing=TimingMethod.BEHIND_KERNEL))
+    path = tmp_path / "manifest.json"
+    path.write_text(path.read_text().replace(place, f'"tree_depth": 4, {place}'))
+    with pytest.raises(UsageError, match=r"tree_depth.*upgrade attention-tuner"):
         read_run(tmp_path)
 
 

@@ -14,7 +14,7 @@ from tuner.core.text import printable
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
 @setting(
     "--format",
-    "kind",
+    "form",
     type=click.Choice(["header", "source"]),
     default="header",
     help="header (the default): the tables and select(). source: the kernels and launch() too.",
@@ -26,21 +26,23 @@ from tuner.core.text import printable
     help="Default: attention_tuner.h, or for source the folder attention_tuner.",
 )
 @json_option
-def command(paths: tuple[Path, ...], kind: str, out: Path | None, as_json: bool) -> None:
+def command(paths: tuple[Path, ...], form: str, out: Path | None, as_json: bool) -> None:
     """Write lookup files as C++, for a program that has no Python.
 
     A PATH is a lookup file or a folder of them, and an earlier one wins a tie. The default is
     those that serve this machine.
     """
-    from tuner.jobs.export.exporting import export
+    from tuner.jobs.export.exporting import Format, export
 
-    done = export(paths, kind, out, lambda message: warn(printable(message)))
+    done = export(paths, Format(form), out, lambda message: warn(printable(message)))
     if as_json:
         print_json(done)
         return
     kernels = f", kernels: {done.kernels}" if done.kernels else ""
     sources = ", ".join(map(str, done.lookups))
     click.echo(printable(f"Wrote {done.out} from {sources} (entries: {done.entries}{kernels})."))
+    if done.omitted:
+        click.echo(f"Left out: {len(done.omitted)}; --json lists each with its reason.")
     for arch in done.archs:
         compiler = (
             f"nvcc -arch={arch}" if arch.startswith("sm_") else f"hipcc --offload-arch={arch}"

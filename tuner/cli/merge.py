@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tuner.cli.options import setting
-from tuner.cli.output import json_option, print_json
+from tuner.cli.output import json_option, print_json, warn
 from tuner.core.text import printable
 
 
@@ -24,16 +24,18 @@ from tuner.core.text import printable
 def command(paths: tuple[Path, ...], out: Path, as_json: bool) -> None:
     """Combine lookup files of one model of GPU or CPU.
 
-    For each problem, an entry that can run beats one that cannot, one from the current kernel
-    source beats a stale one, and then the faster wins. Within the noise, the earlier file does.
+    For each problem, an entry that can run beats one that cannot, a current one beats a stale
+    one, and then the faster wins. Within the noise, the earlier file does.
     """
     from tuner.jobs.lookups.merge import merge
 
-    merged = merge(paths, out)
+    merged = merge(paths, out, lambda message: warn(printable(message)))
     if as_json:
         print_json(merged)
         return
     lines = [f"{merged.lookup}: {merged.device.name}; entries: {merged.entries}"]
     lines += [f"  {count} from {path}" for path, count in merged.taken.items()]
+    if merged.unread:
+        lines.append(f"  and {merged.unread} that this release cannot read, kept as they were")
     lines += [f"  copied the run {path}" for path in merged.runs]
     click.echo("\n".join(map(printable, [*lines, merged.rule])))

@@ -13,7 +13,7 @@ from tuner.core.text import printable
 if TYPE_CHECKING:
     from tuner.jobs.lookups.audit import Audit
     from tuner.jobs.lookups.show import Change, Difference, ListedEntry, Listing
-    from tuner.store.lookup import Choice, Entry
+    from tuner.store.entries import Choice, Entry
 
 _WIDE_COLUMNS = 200  # in a narrower terminal, configs would fold into a column of single words
 _TEXT = ("problem", "kernel", "state", "config", "verdict", "what changed")
@@ -60,6 +60,8 @@ def _print_listing(found: "Listing") -> None:
         methods = Counter(entry.timing for entry in file.entries)
         if methods and file.device.vendor != "cpu":
             _say("timed " + ", ".join(f"{how.phrase}: {n}" for how, n in methods.items()))
+        for unread in file.unread:
+            _say(f"unread: this release keeps an entry that it cannot serve: {unread.reason}")
         if states["stale"]:
             _say(f"Stale entries still serve; `python -m tuner reproduce {file.path}` times them.")
         _say("")
@@ -124,7 +126,10 @@ def _cause(old: "Entry", new: "Entry") -> str:
         for name in {**old.config, **new.config}
         if old.config.get(name) != new.config.get(name)
     ]
-    causes += ["source"] * (old.source_hash != new.source_hash)
+    if not (old.binary_digest and old.binary_digest == new.binary_digest):
+        causes += ["source"] * (old.source_hash != new.source_hash)
+    if old.config == new.config and old.plan_digest and new.plan_digest:
+        causes += ["launch plan"] * (old.plan_digest != new.plan_digest)
     causes += ["compiler"] * (old.compiler != new.compiler)
     return ", ".join(causes) or "only the measurement"
 

@@ -1,6 +1,5 @@
 """An attention problem as the search sees it."""
 
-import hashlib
 import itertools
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
@@ -18,6 +17,7 @@ from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
 from tuner.operations.floor import floor_us
 from tuner.search.subject import Rejected, Sampler, Subject
+from tuner.store import digests
 from tuner.store.hindrances import Hindrance
 from tuner.store.records import TORCH, Candidate, Trial
 
@@ -93,10 +93,13 @@ class AttentionSubject(Subject):
     def fingerprint(self, candidate: Candidate) -> str:
         try:
             binary = self._built_candidate(candidate).binary
-            facts = (candidate.kernel, binary and binary.digest, binary and self._plan(candidate))
+            return (
+                digests.fingerprint(candidate.kernel, binary, self._plan(candidate))
+                if binary
+                else ""
+            )
         except Rejected:
             return ""
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16] if binary else ""
 
     def trial(self, candidate: Candidate) -> Trial:
         found: dict[str, Any] = {"fingerprint": self.fingerprint(candidate)}
@@ -104,6 +107,8 @@ class AttentionSubject(Subject):
             built = self._built_candidate(candidate)
             if built.binary:
                 found |= self._resources(candidate, built.binary)
+                found["binary_digest"] = digests.binary_digest(built.binary)
+                found["plan_digest"] = digests.plan_digest(self._plan(candidate))
                 self._supervisor.make_room(built.binary.digest)
             outcome: Outcome = self._supervisor.call("trial", built)
             found |= vars(outcome)

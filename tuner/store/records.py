@@ -57,6 +57,8 @@ class Trial:
     resident_blocks: int | None = None
     peak_bytes: int | None = None  # of one call: inputs, output and scratch memory
     fingerprint: str = ""  # equal for configs with the same code and launch
+    binary_digest: str = ""  # these two go into the winner's lookup entry
+    plan_digest: str = ""
     output: str = ""  # what a whole program printed
 
     def __post_init__(self) -> None:

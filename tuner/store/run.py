@@ -8,8 +8,8 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,15 +19,19 @@ import msgspec
 from tuner.core import limits
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import Aliases
+from tuner.core.problem import RELEASED_FIELDS
 from tuner.core.table import inert
 from tuner.core.text import read_bytes
-from tuner.store.damage import check_record
+from tuner.store import released
+from tuner.store.damage import check_names, check_record
 from tuner.store.files import from_plain, replace_atomically, to_plain, writing
 from tuner.store.parsing import parse_json, require_file
 from tuner.store.publishing import with_hidden_values, without_private_text
 from tuner.store.records import Final, Manifest, Trial
 
-FORMAT = 1
+# A run has format 1 if release 0.1 can read its whole manifest. Otherwise it has 2, which that
+# release refuses. In format 2 we refuse any field that we do not know, so it can go on growing.
+FORMAT = 2
 MANIFEST, TRIALS, FINALS, TABLE = "manifest.json", "trials.jsonl", "finals.jsonl", "trials.csv"
 
 RUN_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)  # any other could lead out of `runs`
@@ -60,9 +64,12 @@ def run_start(runs: Path, run_id: str) -> datetime | None:
 def read_run(folder: Path) -> Run:
     """Raises UsageError, naming the file, if it is missing, damaged or of a newer format."""
     manifest = read_manifest(folder)
-    # A problem that was skipped is tried again on resuming, and its later line counts.
-    finals = {final.problem: final for final in _read_lines(folder / FINALS, Final)}
-    return Run(manifest, _read_lines(folder / TRIALS, Trial), tuple(finals.values()))
+    return Run(manifest, _read_lines(folder / TRIALS, Trial), read_finals(folder))
+
+
+def read_finals(folder: Path) -> tuple[Final, ...]:
+    """A problem that was skipped is tried again on resuming, and its later line counts."""
+    return tuple({final.problem: final for final in _read_lines(folder / FINALS, Final)}.values())
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -76,7 +83,15 @@ def read_manifest(folder: Path) -> Manifest:
         version = plain.get("format") if isinstance(plain, dict) else None
         if type(version) is int and version > FORMAT:
             raise UsageError(f"it has format {version}; upgrade attention-tuner to read it")
-        check_record(manifest := from_plain(plain, Manifest))
+        try:
+            check_record(manifest := from_plain(plain, Manifest))
+            if version == FORMAT:
+                check_names(
+                    {n: v for n, v in plain.items() if n != "format"}, manifest, allows_notes=False
+                )
+        except (ValueError, msgspec.ValidationError) as error:
+            hint = "; if a later release wrote it, upgrade attention-tuner" * (version == FORMAT)
+            raise UsageError(f"{error}{hint}") from None
         return manifest
 
 
@@ -90,7 +105,7 @@ class RunWriter:
         self, folder: Path, manifest: Manifest, aliases: Mapping[str, Aliases] | None = None
     ) -> None:
         self.folder, self._aliases = folder, aliases or {}
-        text = json.dumps({"format": FORMAT} | _published(manifest), indent=1)
+        text = json.dumps(_plain_manifest(manifest), indent=1)
         limits.RECORD_BYTES.check(len(text) + 1, "the manifest of this workload")
         with writing(folder), contextlib.ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
@@ -144,6 +159,25 @@ def trials_csv(trials: tuple[Trial, ...]) -> str:
         cells += [getattr(trial, name) for name in _COLUMNS]
         writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return text.getvalue()
+
+
+def _plain_manifest(manifest: Manifest) -> dict[str, Any]:
+    """With its format. A field that release 0.1 lacks is written only if it is in use."""
+    plain = _published(manifest)
+    are_new = [_drop_unused(plain, manifest, released.MANIFEST_FIELDS)]
+    for written, row in zip(plain["workload"], manifest.workload, strict=True):
+        are_new.append(_drop_unused(written, row, released.ROW_FIELDS))
+        _drop_unused(written["problem"], row.problem, RELEASED_FIELDS)
+        are_new.append(not released.is_released(row.problem))
+    return {"format": FORMAT if any(are_new) else 1} | plain
+
+
+def _drop_unused(plain: dict[str, Any], value: Any, released_fields: Sequence[str]) -> bool:
+    """Removes the newer fields that are at their defaults, and says whether any is left."""
+    for field in fields(value):
+        if field.name not in released_fields and getattr(value, field.name) == field.default:
+            plain.pop(field.name, None)
+    return not plain.keys() <= set(released_fields)
 
 
 def _published(record: Manifest | Trial | Final) -> dict[str, Any]:

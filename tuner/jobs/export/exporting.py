@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
 
 from tuner.core.errors import UsageError
@@ -9,10 +10,11 @@ from tuner.families import NAMES, built_in
 from tuner.jobs.export.header import HEADER, Row, header_text
 from tuner.jobs.export.source import PORTABLE, is_portable, source_texts
 from tuner.jobs.lookups.places import Complain, is_folder, local_devices, named_files
-from tuner.jobs.lookups.standing import standing
+from tuner.jobs.lookups.standing import Judge
 from tuner.store.files import replace_atomically, writing
 from tuner.store.lookup import Choice, Entry
 from tuner.store.records import TORCH
+from tuner.store.released import is_released
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
 _STAMP = b"// Written by `python -m tuner export`, which will replace this file.\n"
@@ -23,10 +25,15 @@ _TUNE_FOR_EXPORT = (
 )
 
 
+class Format(StrEnum):
+    HEADER = "header"  # the tables, and the choice among them
+    SOURCE = "source"  # the kernels and their launcher too
+
+
 @dataclass(frozen=True)
 class Omission:
     lookup: Path
-    problem: str  # as --shape takes it
+    problem: str  # as --shape takes it; empty for an entry that could not be read
     reason: str
 
 
@@ -41,7 +48,7 @@ class Exported:
     omitted: tuple[Omission, ...]
 
 
-def export(paths: Sequence[Path], kind: str, out: Path | None, complain: Complain) -> Exported:
+def export(paths: Sequence[Path], form: Format, out: Path | None, complain: Complain) -> Exported:
     """Of the named files and folders or, with none, of the files that serve this machine."""
     files = named_files(paths) if paths else _serving(complain)
     omitted: list[Omission] = []
@@ -51,7 +58,7 @@ def export(paths: Sequence[Path], kind: str, out: Path | None, complain: Complai
         raise UsageError(f"{', '.join(str(file.path) for file in files)}: no entry can run{why}")
 
     texts = {HEADER: header_text(files, rows)}
-    if kind == "header":
+    if form is Format.HEADER:
         out = out or Path(HEADER)
         out = out / HEADER if is_folder(out) else out
         contents, portable = {out: texts[HEADER]}, []
@@ -86,10 +93,11 @@ def _rows(
 ) -> Iterator[Row]:
     for number, file in enumerate(files):
         device, stale = file.lookup.device, 0
-        for entry in file.lookup.entries:
+        entries = _expressible(file, omitted, complain)
+        standings = Judge().standings(file, entries)
+        for entry in entries:
             usable = []
-            for choice in entry.choices:
-                found = standing(choice, entry.problem, device, compilers=False)
+            for choice, found in zip(entry.choices, standings[entry.problem], strict=True):
                 stale += found.state == "stale"
                 if found.state != "skipped":
                     usable.append(_completed(choice))
@@ -104,6 +112,19 @@ def _rows(
                 f"{file.path} was tuned with another kernel source (stale entries: {stale}); "
                 f"`python -m tuner reproduce {file.path}` checks and times them again"
             )
+
+
+def _expressible(file: LookupFile, omitted: list[Omission], complain: Complain) -> list[Entry]:
+    """In C++, an entry with a feature that `Problem` lacks there would pass for one without it."""
+    reason = "the exported C++ knows only dense, forward attention in fp16, bf16 and fp32"
+    beyond = [entry.problem for entry in file.lookup.entries if not is_released(entry.problem)]
+    omitted += (Omission(file.path, problem.as_shape(), reason) for problem in beyond)
+    if beyond:
+        complain(f"{file.path}: leaving out {beyond[0]} (entries: {len(beyond)}): {reason}")
+    for unread in file.lookup.unread:
+        omitted.append(Omission(file.path, "", f"this release cannot read it: {unread.reason}"))
+        complain(f"{file.path}: leaving out an entry, since {omitted[-1].reason}")
+    return [entry for entry in file.lookup.entries if is_released(entry.problem)]
 
 
 def _name(choice: Choice, entry: Entry) -> str:

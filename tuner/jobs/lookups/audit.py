@@ -11,13 +11,14 @@ from tuner.core.errors import UsageError
 from tuner.core.paths import results_folder, shipped
 from tuner.core.problem import Problem
 from tuner.jobs.lookups.places import expand, run_folder
-from tuner.jobs.lookups.standing import standing
+from tuner.jobs.lookups.standing import Judge
 from tuner.operations.floor import floor_us
 from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
 from tuner.store.lookup import Choice, Entry, read_lookup
 from tuner.store.records import TORCH, Candidate, Ceilings, Contender, Final, Manifest
 from tuner.store.run import read_run
+from tuner.store.tiers import LookupFile
 
 _FEWEST_SAMPLES = 3
 _STORED_DIGITS = 1e-5  # the relative rounding of a figure in a file
@@ -52,7 +53,8 @@ class _Evidence:
 def audit(paths: Sequence[Path]) -> Audit:
     """Of the named files and folders or, with none, of the files that the runtime reads."""
     places = expand(paths or _default_folders())
-    files = tuple(_audit_file(path) for place in places for path in place)
+    judge = Judge()  # a stale entry is only a warning, which is not worth minutes of compiling
+    files = tuple(_audit_file(path, judge) for place in places for path in place)
     return Audit(not any(file.faults for file in files), files)
 
 
@@ -62,20 +64,22 @@ def _default_folders() -> list[Path]:
     return list(dict.fromkeys(f.resolve() for f in (results_folder(), *with_runs) if f.is_dir()))
 
 
-def _audit_file(path: Path) -> FileAudit:
+def _audit_file(path: Path, judge: Judge) -> FileAudit:
     try:
         lookup = read_lookup(path)
     except UsageError as error:
         return FileAudit(path, 0, (Finding("", str(error)),))
-    faults, warnings = [], []
+    faults = [Finding("", f"an extended entry cannot be judged: {e.reason}") for e in lookup.unread]
+    warnings = []
+    standings = judge.standings(LookupFile(path, lookup))
     read = functools.cache(_evidence)
     for entry in lookup.entries:
         name = str(entry.problem)
         floor = floor_us(entry.problem, lookup.device, _ceilings(path, entry, read)) or 0
         if entry.noisy:
             warnings.append(Finding(name, "noisy: it was chosen on a busy machine"))
-        for label, choice in zip(("", "own: "), entry.choices, strict=False):
-            found = standing(choice, entry.problem, lookup.device, compilers=False)
+        judged = zip(("", "own: "), entry.choices, standings[entry.problem], strict=False)
+        for label, choice, found in judged:
             if found.state == "stale":
                 warnings.append(Finding(name, f"{label}stale: {found.reason}"))
             elif found.state == "foreign":
@@ -93,7 +97,7 @@ def _ceilings(
     path: Path, entry: Entry, read: Callable[[Path], _Evidence | UsageError]
 ) -> Ceilings | None:
     """What the device was measured to do in the entry's run, if that can be read."""
-    run = (folder := run_folder(path, entry)) and read(folder)
+    run = (folder := run_folder(path, entry.run)) and read(folder)
     final = run.finals.get(entry.problem) if isinstance(run, _Evidence) else None
     return final.ceilings if final else None
 
@@ -121,7 +125,7 @@ def _evidence(folder: Path) -> _Evidence | UsageError:
 def _run_faults(
     path: Path, entry: Entry, device: Device, read: Callable[[Path], _Evidence | UsageError]
 ) -> Iterator[str]:
-    if (folder := run_folder(path, entry)) is None:
+    if (folder := run_folder(path, entry.run)) is None:
         yield f"run {entry.run!r} is not the name of a run folder"
         return
     if isinstance(run := read(folder), UsageError):
@@ -192,6 +196,9 @@ def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest)
     exempt = choice.kernel == TORCH or ("incumbent" in chosen.roles and choice.kernel not in hashes)
     if not exempt and hashes.get(choice.kernel) != choice.source_hash:
         yield "source_hash is not that of its run"
+    for name in ("binary_digest", "plan_digest"):  # runs of release 0.1 have neither
+        if getattr(chosen, name) and getattr(choice, name) not in ("", getattr(chosen, name)):
+            yield f"{name} is not that of its final"
     yield from _time_faults(choice.time_us, chosen, choice.interval_us)
 
 

@@ -1,12 +1,14 @@
 """Finds what a command's arguments stand for: lookup files, their runs, this machine's devices."""
 
+import os
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import TunerError, UsageError
-from tuner.store.lookup import Entry, read_lookup
-from tuner.store.run import RUN_NAME
+from tuner.store.lookup import read_lookup
+from tuner.store.run import MANIFEST, RUN_NAME, TRIALS
 from tuner.store.tiers import LookupFile
 
 Complain = Callable[[str], None]
@@ -19,6 +21,12 @@ def expand(paths: Iterable[Path]) -> list[list[Path]]:
         for path in place:
             if not path.exists():
                 raise UsageError(f"{path} does not exist")
+            if path.name == MANIFEST and path.with_name(TRIALS).exists():
+                raise UsageError(
+                    f"{path.parent} is a run folder, not a lookup file; `python -m tuner report "
+                    f"{shlex.quote(str(path.parent))}` describes it, and its winners are in the "
+                    f"lookup file in {os.path.normpath(path.parent / '..' / '..')}"
+                )
     return places
 
 
@@ -27,18 +35,22 @@ def is_folder(out: Path) -> bool:
     return out.is_dir() if out.exists() else not out.suffix
 
 
+def named_paths(paths: Sequence[Path]) -> list[list[Path]]:
+    """As `expand`, but there must be at least one file."""
+    if not any(places := expand(paths)):
+        raise UsageError(f"there is no lookup file in {', '.join(map(str, paths))}")
+    return places
+
+
 def named_files(paths: Sequence[Path]) -> list[LookupFile]:
     """Whoever names a file wants an error for it, not a warning."""
-    places = list(enumerate(expand(paths)))
-    files = [LookupFile(path, read_lookup(path), n) for n, place in places for path in place]
-    if not files:
-        raise UsageError(f"there is no lookup file in {', '.join(map(str, paths))}")
-    return files
+    places = enumerate(named_paths(paths))
+    return [LookupFile(path, read_lookup(path), n) for n, place in places for path in place]
 
 
-def run_folder(lookup: Path, entry: Entry) -> Path | None:
-    """Where the entry's evidence belongs, or None if its `run` would lead anywhere else."""
-    return lookup.parent / "runs" / entry.run if RUN_NAME.fullmatch(entry.run) else None
+def run_folder(lookup: Path, run: str) -> Path | None:
+    """Where an entry's evidence belongs, or None if its `run` would lead anywhere else."""
+    return lookup.parent / "runs" / run if RUN_NAME.fullmatch(run) else None
 
 
 def local_devices(complain: Complain) -> dict[str, Device]:

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from tuner.core.device import Device
 from tuner.core.problem import Problem
 from tuner.jobs.lookups.places import Complain, local_devices, named_files
-from tuner.jobs.lookups.standing import Standing, entry_standing, is_faster
-from tuner.store.lookup import Entry, read_lookup
+from tuner.jobs.lookups.standing import Judge, Standing, is_faster, overall
+from tuner.store.entries import Entry, ProgramEntry, UnreadEntry
+from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
 Direction = Literal["slower", "faster", "not comparable", "removed", "added", "same"]
-VERDICTS: tuple[Direction, ...] = ("slower", "faster", "not comparable", "removed", "added", "same")
+VERDICTS: tuple[Direction, ...] = get_args(Direction)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,8 @@ class ListedFile:
     path: Path
     device: Device
     entries: tuple[ListedEntry, ...]
+    programs: tuple[ProgramEntry, ...]
+    unread: tuple[UnreadEntry, ...]
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,11 @@ class Difference:
 def listing(paths: Sequence[Path], complain: Complain) -> Listing:
     """Of the named files and folders or, with none, of the files that the runtime reads."""
     files = named_files(paths) if paths else read_files(lookup_places(), complain)
-    devices = local_devices(complain).items()
-    return Listing(tuple(map(_listed, files)), tuple(_served(*pair, files) for pair in devices))
+    devices = tuple(_served(*pair, files) for pair in local_devices(complain).items())
+    # The shipped files of other GPUs are not worth minutes of compiling, unless they were named.
+    serving = {path for served in devices for path in (*served.own, *served.related)}
+    listed = (_listed(file, complain if paths or file.path in serving else None) for file in files)
+    return Listing(tuple(listed), devices)
 
 
 def difference(old_path: Path, new_path: Path) -> Difference:
@@ -76,13 +82,12 @@ def difference(old_path: Path, new_path: Path) -> Difference:
     return Difference(old.device, new.device, tuple(changes))
 
 
-def _listed(file: LookupFile) -> ListedFile:
-    device = file.lookup.device
+def _listed(file: LookupFile, on_compile: Complain | None) -> ListedFile:
+    lookup, standings = file.lookup, Judge(compilers=True, on_compile=on_compile).standings(file)
     entries = (
-        ListedEntry(**vars(entry), standing=entry_standing(entry, device))
-        for entry in file.lookup.entries
+        ListedEntry(**vars(e), standing=overall(standings[e.problem])) for e in lookup.entries
     )
-    return ListedFile(file.path, device, tuple(entries))
+    return ListedFile(file.path, lookup.device, tuple(entries), lookup.programs, lookup.unread)
 
 
 def _served(name: str, device: Device, files: list[LookupFile]) -> Served:

@@ -1,19 +1,29 @@
-"""Whether an entry's choice still stands in this release, and when one beats another."""
+"""Whether an entry still stands for the code that was timed, and when one entry beats another."""
 
+import contextlib
 import functools
 import importlib.metadata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from tuner.backends import compiler_for
-from tuner.core.device import Device
-from tuner.core.errors import TunerError
+from tuner.backends.compiler import Binary, CompileError, Source
+from tuner.backends.plan import Plan
+from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
-from tuner.families import NAMES, built_in
-from tuner.families.family import Refusal
-from tuner.store.lookup import Choice, Entry
-from tuner.store.records import TORCH
+from tuner.families import built_ins
+from tuner.families.family import Family, Refusal
+from tuner.jit.build import Builder, binary_key
+from tuner.jobs.lookups.places import Complain, run_folder
+from tuner.store import digests
+from tuner.store.cache import load_binary
+from tuner.store.entries import Choice, Entry
+from tuner.store.records import TORCH, Candidate
+from tuner.store.run import read_finals
+from tuner.store.tiers import LookupFile
 
 RUN_TO_RUN = 0.02  # an interval covers one run's noise; two runs differ by about this beyond it
 
@@ -28,39 +38,139 @@ class Standing:
     reason: str = ""
 
 
-def standing(choice: Choice, problem: Problem, device: Device, compilers: bool = True) -> Standing:
-    """With `compilers`, another version of the compiler than this machine's makes it stale too."""
-    if choice.kernel not in (TORCH, *NAMES):
-        return Standing("foreign", "not a built-in family; it needs its space given to tuner.use")
-    if reason := _refusal(choice, problem, device):
-        return Standing("skipped", reason)
-    if choice.kernel != TORCH and choice.source_hash != built_in(choice.kernel).source_hash:
-        return Standing("stale", "the kernel's source has changed")
-    here = _installed(TORCH if choice.kernel == TORCH else device.vendor) if compilers else None
-    if here and _release(here) != _release(choice.compiler):
-        return Standing("stale", f"tuned with {choice.compiler}, and {here} is installed")
-    return Standing("current")
+CURRENT = Standing("current")
+_FOREIGN = Standing("foreign", "not a built-in family; it needs its space given to tuner.use")
+_NEW_PLAN = Standing("stale", "the kernel's launch plan has changed")
+_NEW_CODE = Standing("stale", "the kernel's source has changed, and so has the code that it gives")
+_NEW_SOURCE = Standing("stale", "the kernel's source has changed")  # and nothing more is known
 
 
-def entry_standing(entry: Entry, device: Device, compilers: bool = True) -> Standing:
-    """A win of PyTorch's is stale too once the kernel that it beat has changed."""
-    winner, *beaten = (standing(c, entry.problem, device, compilers) for c in entry.choices)
+@dataclass(frozen=True)
+class _Comparison:
+    """A choice whose source has changed. It is current if that source still gives its binary."""
+
+    source: Source
+    is_as_timed: Callable[[Binary], bool]
+
+
+class Judge:
+    """Gives entries their standing. It needs no GPU.
+
+    With `compilers`, an entry is also stale if this machine has another version of its compiler.
+    With `on_compile`, it compiles the kernels whose source has changed, and first says so there.
+    Without, it compares only the binaries that are in the cache.
+    """
+
+    def __init__(
+        self,
+        families: Mapping[str, Family] | None = None,
+        *,
+        compilers: bool = False,
+        on_compile: Complain | None = None,
+    ) -> None:
+        self._families = families or built_ins()
+        self._compilers, self._on_compile = compilers, on_compile
+        self._fingerprints = functools.cache(_fingerprints)
+
+    def standings(
+        self, file: LookupFile, entries: Iterable[Entry] | None = None
+    ) -> dict[Problem, list[Standing]]:
+        """For these entries of the file, or else all, the standing of each of their `choices`."""
+        found = {
+            entry.problem: [self._standing(choice, entry, file) for choice in entry.choices]
+            for entry in (file.lookup.entries if entries is None else entries)
+        }
+        doubtful = (one for each in found.values() for one in each if isinstance(one, _Comparison))
+        binaries = self._binaries({comparison.source for comparison in doubtful}, file.path)
+
+        def settled(one: Standing | _Comparison) -> Standing:
+            if isinstance(one, Standing):
+                return one
+            if one.source not in binaries:
+                return _NEW_SOURCE
+            binary = binaries[one.source]
+            return CURRENT if binary and one.is_as_timed(binary) else _NEW_CODE
+
+        return {problem: list(map(settled, each)) for problem, each in found.items()}
+
+    def _standing(self, choice: Choice, entry: Entry, file: LookupFile) -> Standing | _Comparison:
+        problem, device = entry.problem, file.lookup.device
+        if choice.kernel == TORCH:
+            if list(choice.config) != ["backend"] or not isinstance(choice.config["backend"], str):
+                return Standing("skipped", "its config does not name a back end")
+            return self._by_compiler(choice, TORCH)
+        if (family := self._families.get(choice.kernel)) is None:
+            return _FOREIGN
+        if isinstance(config := family.resolve(choice.config, problem, device), Refusal):
+            return Standing("skipped", config.reason)
+        plan = family.plan(problem, problem.variant(), config, device)
+        if choice.plan_digest and choice.plan_digest != digests.plan_digest(plan):
+            return _NEW_PLAN
+        if choice.source_hash == family.source_hash:
+            return self._by_compiler(choice, device.vendor)
+        # Another compiler gives another binary even for the same source, so that proves nothing.
+        if _installed(device.vendor) != choice.compiler:
+            return _NEW_SOURCE
+        if (is_as_timed := self._binary_test(choice, entry, plan, file.path)) is None:
+            return _NEW_SOURCE
+        return _Comparison(family.source(problem.variant(), config, device), is_as_timed)
+
+    def _by_compiler(self, choice: Choice, maker: str) -> Standing:
+        here = _installed(maker) if self._compilers else None
+        if here and _release(here) != _release(choice.compiler):
+            return Standing("stale", f"tuned with {choice.compiler}, and {here} is installed")
+        return CURRENT
+
+    def _binary_test(
+        self, choice: Choice, entry: Entry, plan: Plan, lookup: Path
+    ) -> Callable[[Binary], bool] | None:
+        """An entry of release 0.1 has no digests, but its run may have the config's fingerprint."""
+        if choice.binary_digest and choice.plan_digest:
+            return lambda binary: digests.binary_digest(binary) == choice.binary_digest
+        folder = run_folder(lookup, entry.run)
+        key = entry.problem.as_shape(), Candidate(choice.kernel, choice.config)
+        if timed := folder and self._fingerprints(folder).get(key):
+            return lambda binary: digests.fingerprint(choice.kernel, binary, plan) == timed
+        return None
+
+    def _binaries(self, sources: set[Source], lookup: Path) -> dict[Source, Binary | None]:
+        """None stands for a source that no longer compiles."""
+        cached = {source: load_binary(binary_key(source)) for source in sources}
+        binaries: dict[Source, Binary | None] = {s: found for s, found in cached.items() if found}
+        if self._on_compile and (missing := sources - binaries.keys()):
+            self._on_compile(
+                f"{lookup} was tuned with another kernel source; compiling to see whether the "
+                f"code has changed too (kernels: {len(missing)})"
+            )
+            with Builder() as builder:
+                for source, future in [(source, builder.submit(source)) for source in missing]:
+                    binaries[source] = None
+                    with contextlib.suppress(CompileError):
+                        binaries[source] = future.result()
+        return binaries
+
+
+def overall(standings: Sequence[Standing]) -> Standing:
+    """Of an entry's choices. PyTorch's win is stale once the kernel that it beat has changed."""
+    winner, *beaten = standings
     stale = [found for found in beaten if found.state == "stale"]
     return stale[0] if stale and winner.state == "current" else winner
 
 
-def is_faster(choice: Choice, other: Choice) -> bool:
+def is_faster(entry: Entry, other: Entry) -> bool:
     """For times from different runs: by more than both intervals, and than runs differ anyway."""
-    reach_us = sum(high - low for low, high in (choice.interval_us, other.interval_us)) / 2
-    return other.time_us - choice.time_us > max(reach_us, RUN_TO_RUN * other.time_us)
+    assert entry.timing == other.timing, "times by different methods cannot be compared"
+    reach_us = sum(high - low for low, high in (entry.interval_us, other.interval_us)) / 2
+    return other.time_us - entry.time_us > max(reach_us, RUN_TO_RUN * other.time_us)
 
 
-def _refusal(choice: Choice, problem: Problem, device: Device) -> str | None:
-    if choice.kernel == TORCH:
-        named = list(choice.config) == ["backend"] and isinstance(choice.config["backend"], str)
-        return None if named else "its config does not name a back end"
-    config = built_in(choice.kernel).resolve(choice.config, problem, device)
-    return config.reason if isinstance(config, Refusal) else None
+def _fingerprints(run: Path) -> dict[tuple[str, Candidate], str]:
+    """By problem and config. A lookup file often travels without its runs."""
+    try:
+        finals = read_finals(run)
+    except UsageError:
+        return {}
+    return {(f.problem, c.candidate): c.fingerprint for f in finals for c in f.contenders}
 
 
 @functools.cache
@@ -68,7 +178,7 @@ def _installed(maker: str) -> str | None:
     try:
         if maker == TORCH:
             return importlib.metadata.version("torch")
-        return anonymous(compiler_for(maker).version(), paths_only=True)
+        return anonymous(compiler_for(maker).version(), paths_only=True) or None
     except (TunerError, importlib.metadata.PackageNotFoundError):
         return None
 

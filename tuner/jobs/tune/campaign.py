@@ -67,7 +67,9 @@ class Campaign:
         self.manifest, runs = run.manifest, request.folder / "runs"
         self.folder = runs / self.manifest.id
         self._precedence = Precedence(runs, self.manifest, is_resumed=self.manifest.id != new.id)
-        self._publisher = Publisher(request.folder, device, self._precedence.replaces)
+        self._publisher = Publisher(
+            request.folder, device, self._precedence.replaces, progress.warn
+        )
         self._precedence.at_start = dict(self._publisher.stored)
 
         same_model, relatives = shipped_entries(device, self._searched, progress.warn)

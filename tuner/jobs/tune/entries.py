@@ -32,6 +32,8 @@ def entry_of(
             tolerance=contender.tolerance or 0.0,
             source_hash=families[contender.kernel].source_hash if ours else "",
             compiler=anonymous(version, paths_only=True),
+            binary_digest=contender.binary_digest,
+            plan_digest=contender.plan_digest,
         )
 
     winner, own, baseline = map(final.at, (final.winner, final.own, final.baseline))
@@ -60,7 +62,7 @@ def still_holds(old: Entry, new: Entry) -> bool:
 
 
 def _identities(entry: Entry) -> list[tuple[object, ...]]:
-    return [(c.kernel, c.config, c.source_hash, c.compiler) for c in entry.choices]
+    return [(c.kernel, c.config, c.source_hash, c.compiler, c.plan_digest) for c in entry.choices]
 
 
 def choices(entry: Entry) -> tuple[Candidate, ...]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.problem import Problem
-from tuner.store.lookup import Entry, Replaces, open_lookup, update_folder
+from tuner.store.lookup import Entry, Replaces, Warn, open_lookup, update_folder
 
 # Each write rewrites the whole file. So entries wait until they are this part of it...
 _LEAST_PART = 1 / 100
@@ -15,9 +15,9 @@ _MOST_TIME = 1 / 20  # ...or until writing takes no more than this part of the r
 class Publisher:
     """`replaces` is asked under the file's lock, so it sees what other tuners have stored."""
 
-    def __init__(self, folder: Path, device: Device, replaces: Replaces) -> None:
+    def __init__(self, folder: Path, device: Device, replaces: Replaces, warn: Warn) -> None:
         self._folder, self._device, self._replaces = folder, device, replaces
-        self.path, lookup = open_lookup(folder, device)
+        self.path, lookup = open_lookup(folder, device, warn)
         self.stored: dict[Problem, Entry] = {entry.problem: entry for entry in lookup.entries}
         self._waiting: list[Entry] = []
         self._next_write = 0.0

@@ -1,0 +1,106 @@
+"""What a lookup file holds: for one model of device, the winner of each problem and program."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
+from tuner.store.records import Goal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """A kernel, and what a final measured of it."""
+
+    kernel: str  # a family's name, or "torch" with the config {"backend": name}
+    config: Config
+    time_us: float
+    interval_us: tuple[float, float]
+    error: float
+    tolerance: float
+    source_hash: str  # empty for PyTorch
+    compiler: str  # for PyTorch, its version
+    # These two are empty for PyTorch, and in the entries that release 0.1 wrote.
+    binary_digest: str = ""
+    plan_digest: str = ""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """PyTorch's fastest back end in the same final."""
+
+    backend: str
+    time_us: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Choice):
+    """The winner of one attention problem."""
+
+    problem: Problem
+    baseline: Baseline | None = None
+    run: str
+    own: Choice | None = None  # the best of our kernels, where PyTorch won
+    timing: TimingMethod = TimingMethod.BACK_TO_BACK
+    noisy: bool = False  # it was chosen on a busy machine, so its times prove little
+
+    @property
+    def key(self) -> Problem:
+        return self.problem
+
+    @property
+    def choices(self) -> tuple[Choice, ...]:
+        """The winner, and then our own best where that is another."""
+        return (self, self.own) if self.own else (self,)
+
+    @property
+    def evidence_rank(self) -> tuple[bool, bool]:
+        """The lower, the more its times say of a model. Compare times only within one rank."""
+        return self.noisy, self.timing is TimingMethod.BACK_TO_BACK
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramEntry:
+    """The winning config of a whole program."""
+
+    program: str  # the name of its space's file, without .toml
+    config: Config
+    metric: float
+    interval: tuple[float, float]
+    goal: Goal
+    metric_name: str = ""
+    unit: str = ""
+    start_metric: float | None = None  # of the start config, in the same final
+    space_hash: str  # of the space's commands and patterns, which decide what the metric means
+    run: str
+
+    @property
+    def key(self) -> str:
+        return self.program
+
+
+@dataclass(frozen=True)
+class UnreadEntry:
+    """An extended entry that this release does not understand. It is kept, and never served."""
+
+    written: Any  # the JSON value, as the file has it
+    reason: str
+
+    @property
+    def run(self) -> str:
+        """The run that it seems to cite, or nothing."""
+        cited = self.written.get("run") if isinstance(self.written, dict) else None
+        return cited if isinstance(cited, str) else ""
+
+
+AnyEntry = Entry | ProgramEntry
+
+
+@dataclass(frozen=True)
+class Lookup:
+    device: Device
+    entries: tuple[Entry, ...]
+    programs: tuple[ProgramEntry, ...] = ()
+    unread: tuple[UnreadEntry, ...] = ()
