@@ -13,7 +13,7 @@ def test_python_and_the_kernels_agree_on_every_field(operation):
     struct = operation.arguments
     name = struct.__name__
     lines = [
-        '#include "common/args.h"',
+        '#include "common/backward_args.h"',
         f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});",
     ]
     for field, _ in struct_fields(struct):

@@ -86,10 +86,13 @@ def test_the_schema_has_the_fields_of_the_dataclasses(kind):
     definitions = VALIDATOR.schema["$defs"]
     parts = [definitions[c.__name__] for c in kind.__mro__ if c is not object]
     described = {name: text for part in parts for name, text in part["properties"].items()}
-    assert set(described) == {field.name for field in fields(kind)}
+    listed = [
+        field for field in fields(kind) if kind is not Problem or field.name in RELEASED_FIELDS
+    ]
+    assert set(described) == {field.name for field in listed}
     required = {name for part in parts for name in part["required"]}
     assert required == {field.name for field in fields(kind) if field.default is MISSING}
-    assert all(described[f.name].get("default", f.default) == f.default for f in fields(kind))
+    assert all(described[f.name].get("default", f.default) == f.default for f in listed)
 
 
 def test_every_real_device_passes_the_reader_and_the_schema(tmp_path):

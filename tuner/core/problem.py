@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any
 
 from tuner.core.dtypes import BOOL, DTYPES, FP32, DType
 from tuner.core.errors import UsageError, unknown
@@ -13,6 +13,7 @@ CHOICES = {
     "align": ("top_left", "bottom_right"),
     "mask": ("none", "bias", "bool"),
     "layout": ("blhd", "bhld"),
+    "operation": ("forward", "backward"),  # the names in `tuner.operations`
 }
 SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len")
 HEAD_DIMS = ("head_dim", "v_head_dim")
@@ -41,6 +42,8 @@ class Variant:
     v_head_dim: int
     mask: str  # none, bias, bias_fp32 or bool
     softcap: bool
+    operation: str = "forward"
+    mask_gradient: bool = False
 
     @property
     def element(self) -> DType:
@@ -66,6 +69,8 @@ class Variant:
             dtype=self.dtype,
             mask=self.mask.removesuffix("_fp32"),
             softcap=12.0 if self.softcap else None,
+            operation=self.operation,
+            mask_gradient=self.mask_gradient,
             **sizes_and_band,
         )
 
@@ -78,6 +83,7 @@ class Variant:
             "HEAD_DIM": self.head_dim,
             "V_HEAD_DIM": self.v_head_dim,
             "SOFTCAP": self.softcap,
+            **({"MASK_GRADIENT": self.mask_gradient} if self.operation == "backward" else {}),
         }
 
 
@@ -88,8 +94,6 @@ class Problem:
     A new field needs a default that means "as before". With any other value it is one of the
     problem's `features`, which every family, baseline and older entry refuses until it lists it.
     """
-
-    operation: ClassVar[str] = "forward"  # a name in `tuner.operations`
 
     batch: int
     heads: int
@@ -107,6 +111,9 @@ class Problem:
     window_right: int | None = None
     softcap: float | None = None
     layout: str = field(default="blhd", compare=False)
+    operation: str = "forward"
+    mask_gradient: bool = False  # the backward pass also gives the bias's gradient
+    deterministic: bool = False  # the backward pass may not add in whatever order is fastest
 
     def __post_init__(self) -> None:
         settle = object.__setattr__
@@ -119,6 +126,10 @@ class Problem:
             settle(self, "align", "top_left")
         if self.mask == "none":
             settle(self, "mask_shape", "bhqk")
+        if self.operation == "forward" or self.mask != "bias":
+            settle(self, "mask_gradient", False)
+        if self.operation == "forward":
+            settle(self, "deterministic", False)
 
     def _validate(self) -> None:
         for name in (*SIZES, *HEAD_DIMS):
@@ -179,6 +190,8 @@ class Problem:
             round_up(self.v_head_dim, 8),
             "bias_fp32" if wider else self.mask,
             self.softcap is not None,
+            self.operation,
+            self.mask_gradient,
         )
 
     def stated(self) -> dict[str, Any]:
@@ -209,7 +222,10 @@ class Problem:
             words.append(self.mask + ("" if self.mask_shape == "bhqk" else f":{self.mask_shape}"))
         if self.softcap is not None:
             words.append(f"softcap{self.softcap:g}")
-        words += [f"{n}={v}".lower() for n, v in self.stated().items() if n not in RELEASED_FIELDS]
+        for name, value in self.stated().items():
+            if name not in RELEASED_FIELDS:
+                plain = value if name in CHOICES else name if value is True else None
+                words.append(plain or f"{name}={value}")
         return " ".join(words)
 
 

@@ -8,14 +8,17 @@ from tuner.families.family import Family
 
 # Where several can serve a problem that nobody has tuned, the first one does.
 NAMES = ("hopper", "mma", "simt", "cpu")
+# No user's kernel can have a dot in its name.
+BACKWARD_NAMES: tuple[str, ...] = ()
+ALL_NAMES = (*NAMES, *BACKWARD_NAMES)
 
 
 @functools.cache
 def built_in(name: str) -> Family:
-    if name not in NAMES:
-        raise unknown("kernel", name, NAMES)
-    return importlib.import_module(f"tuner.families.{name}").FAMILY
+    if name not in ALL_NAMES:
+        raise unknown("kernel", name, ALL_NAMES)
+    return importlib.import_module(f"tuner.families.{name.replace('.', '_')}").FAMILY
 
 
 def built_ins() -> dict[str, Family]:
-    return {name: built_in(name) for name in NAMES}
+    return {name: built_in(name) for name in ALL_NAMES}

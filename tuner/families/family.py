@@ -17,6 +17,8 @@ from tuner.core.space import Space, facts, read_space
 from tuner.operations.forward import FORWARD
 from tuner.operations.operation import Operation
 
+BACKWARD_FEATURES = RELEASED_FEATURES | {"operation=backward", "mask_gradient", "deterministic"}
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -69,11 +71,17 @@ class Family(ABC):
         """Why this config, whose values are legal, cannot be built or launched at any size."""
 
     def size_refusal(self, problem: Problem, config: Config, device: Device) -> str | None:
-        """Why this config does not serve these sizes. A built-in config serves every size."""
+        """Why this config does not serve this problem. A built-in config serves every size."""
+        if problem.deterministic and not self.repeats_exactly(config):
+            return "it adds in no fixed order, and the same bits on every run were asked for"
         return None
 
     @abstractmethod
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan: ...
+
+    def repeats_exactly(self, config: Config) -> bool:
+        """False for a config that adds in whatever order its blocks arrive, so that bits vary."""
+        return True
 
     def suits(self, problem: Problem) -> bool:
         """False where it is a poor guess, so that another family's default is tried first."""
@@ -128,7 +136,7 @@ class Family(ABC):
     def configs(self, problem: Problem, variant: Variant, device: Device) -> Iterator[Config]:
         """Every config of the space that fits."""
         for values in self.space.configs(facts(problem, device)):
-            if not self.config_refusal(variant, config := self.complete(values), device):
+            if self._fits(problem, variant, config := self.complete(values), device):
                 yield config
 
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
@@ -138,9 +146,7 @@ class Family(ABC):
         """
         listed = self.space.starting_points(facts(problem, device))
         points = [self.complete(values) for values in listed or [Config()]]
-        if fitting := [
-            point for point in points if not self.config_refusal(variant, point, device)
-        ]:
+        if fitting := [point for point in points if self._fits(problem, variant, point, device)]:
             return list(dict.fromkeys(fitting))
 
         def steps_away(config: Config) -> int:
@@ -150,6 +156,10 @@ class Family(ABC):
             )
 
         return sorted(self.configs(problem, variant, device), key=steps_away)[:1]
+
+    def _fits(self, problem: Problem, variant: Variant, config: Config, device: Device) -> bool:
+        unordered = problem.deterministic and not self.repeats_exactly(config)
+        return not (unordered or self.config_refusal(variant, config, device))
 
 
 @functools.lru_cache(maxsize=4096)  # the runtime asks again at each new length

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 from tuner.core.problem import SIZES, Problem, Variant
-from tuner.jit.extremes import with_huge_scores, with_nan_in_padding
+from tuner.jit.extremes import (
+    with_huge_scores,
+    with_lowest_bias,
+    with_nan_in_padding,
+    with_very_low_scores,
+)
 from tuner.operations import operation_of
 from tuner.operations.expected import Reference
 from tuner.operations.inputs import Inputs, random_inputs
@@ -31,7 +36,7 @@ class Case:
         twin: "Case | None" = None,
         answer: Reference | None = None,
     ) -> None:
-        """A `twin` has the same tensors, so its copy serves both. `answer` is the reference."""
+        """A `twin`'s copies serve for the tensors that both have. `answer` is the reference."""
         self.name = name
         self.inputs = inputs
         self.reference = dict(answer or operation_of(inputs.problem).reference(inputs))
@@ -41,9 +46,11 @@ class Case:
             tolerance = min(self.expected.tolerance, max(limit, 2 * self.expected.plain_error))
             self.reference[first] = self.expected = replace(self.expected, tolerance=tolerance)
         memories = [_memory(tensor) for tensor in inputs.tensors if tensor is not None]
-        self._copies: list[tuple[Tensor, Tensor]] = (
-            twin._copies if twin else [(memory, memory.clone()) for memory in memories]
-        )
+        known = {memory.data_ptr(): copy for memory, copy in twin._copies} if twin else {}
+        self._copies: list[tuple[Tensor, Tensor]] = [
+            (memory, known[at] if (at := memory.data_ptr()) in known else memory.clone())
+            for memory in memories
+        ]
 
     def restore(self) -> bool:
         """Puts the inputs back as they were, and says whether they had changed."""
@@ -55,7 +62,7 @@ class Case:
 
 def real_cases(inputs: Inputs) -> tuple[Case, Case]:
     """The timed shape, on the unit-normal inputs that are timed and with peaked scores."""
-    peaked = replace(inputs, scale=inputs.scale * _PEAK)
+    peaked = inputs.changed(scale=inputs.scale * _PEAK)
     plain = Case("the timed shape", inputs, unit_normal=True)
     return plain, Case("the timed shape with peaked scores", peaked, twin=plain)
 
@@ -88,11 +95,16 @@ _AWKWARD = (
 _SHORT_CACHE = {"mask_shape": "bh1k", "window_left": 44, "align": "bottom_right"}
 # Prompts at the start of a longer cache, whose other slots the diagonal hides.
 _PROMPTS = {"mask_shape": "b11k", "causal": True}
-_EXTREME = {
+_FORWARD_EXTREMES = {
     _Awkward("huge scores", (1, 2, 1, 28, 300), {}): with_huge_scores,
     _Awkward("NaN around a short cache", (3, 6, 2, 1, 48), _SHORT_CACHE): with_nan_in_padding,
     _Awkward("NaN around padded prompts", (5, 1, 1, 150, 200), _PROMPTS): with_nan_in_padding,
 }
+_BACKWARD_EXTREMES = {
+    _Awkward("one key", (1, 2, 1, 76, 1), _DECODING): with_very_low_scores,
+    _Awkward("many tiles of keys", (1, 2, 1, 700, 650), {"causal": True}): with_lowest_bias,
+}
+_EXTREMES = {"forward": _FORWARD_EXTREMES, "backward": _BACKWARD_EXTREMES}
 
 
 def awkward_problems(variant: Variant) -> tuple[Problem, ...]:
@@ -114,11 +126,11 @@ def awkward_cases(
     for seed, problem in enumerate(stand_ins or originals):
         if problem is None:
             continue
-        inputs = random_inputs(problem, device, seed, fp32_bias)
+        inputs = random_inputs(problem, device, seed, fp32_bias, optional=seed % 2 == 0)
         if inputs.mask is not None:
             _hide_keys(inputs.mask)
         key, value = _followed_by_nan(inputs.key), _followed_by_nan(inputs.value)
-        inputs = replace(inputs, key=key, value=value, scale=inputs.scale * _PEAK)
+        inputs = inputs.changed(key=key, value=value, scale=inputs.scale * _PEAK)
         name = _AWKWARD[seed].name if problem == originals[seed] else str(problem)
         cases.append(Case(name, inputs))
     if not cases:
@@ -126,9 +138,9 @@ def awkward_cases(
 
     plain = cases[0].inputs
     query, key = torch.full_like(plain.query, 30), torch.full_like(plain.key, -30)
-    low = replace(plain, query=query, key=key, scale=0.125)
+    low = plain.changed(query=query, key=key, scale=0.125)
     cases.append(Case("very low scores", low))
-    for awkward, make_extreme in () if stand_ins else _EXTREME.items():
+    for awkward, make_extreme in () if stand_ins else _EXTREMES[variant.operation].items():
         inputs, answer = make_extreme(random_inputs(awkward.problem(variant), device, 0, fp32_bias))
         cases.append(Case(awkward.name, inputs, answer=answer))
     return tuple(cases)

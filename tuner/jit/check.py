@@ -15,6 +15,7 @@ from tuner.families.stand_ins import stand_in
 from tuner.families.user import UserKernel
 from tuner.jit.cases import Case, awkward_cases, awkward_problems
 from tuner.jit.kernel import Kernel
+from tuner.operations.expected import largest_gap
 from tuner.operations.inputs import conform, torch_dtype
 from tuner.operations.operands import Operand
 from tuner.store.cache import cache_key, has_passed, note_passed
@@ -130,8 +131,12 @@ def _run(kernel: Kernel, case: Case) -> Verdict:
         if error > expected.tolerance:
             above = f"is above the tolerance {expected.tolerance:.3g}"
             return failed(f"{expected.label} error {error:.3g} {above}")
-        if operand in second and not torch.equal(result, second[operand].inside):
+        if operand not in second or torch.equal(result, again := second[operand].inside):
+            continue
+        if kernel.family.repeats_exactly(kernel.config):
             return failed("two launches on the same inputs gave different outputs")
+        if largest_gap(result.float(), again.float()) > expected.tolerance:
+            return failed(f"two launches differ by more than the tolerance in the {expected.label}")
     return passed
 
 

@@ -52,3 +52,23 @@ def with_nan_in_padding(inputs: Inputs) -> tuple[Inputs, Reference]:
     clean = replace(inputs, mask=mask)
     key, value = (t.masked_fill(unseen[..., None], math.nan) for t in (clean.key, clean.value))
     return replace(clean, key=key, value=value), operation_of(problem).reference(clean)
+
+
+def with_very_low_scores(inputs: Inputs) -> tuple[Inputs, Reference]:
+    """A key past the end scores 0, and gets an infinite weight unless the kernel hides it."""
+    query, key = torch.full_like(inputs.query, 30), torch.full_like(inputs.key, -30)
+    low = inputs.changed(query=query, key=key, scale=0.125)
+    return low, operation_of(low.problem).reference(low)
+
+
+def with_lowest_bias(inputs: Inputs) -> tuple[Inputs, Reference]:
+    """Pads on the left with the lowest finite bias, as Transformers does.
+
+    The first rows see only padding and weigh it evenly, which their log-sum-exp is too large to
+    show. fp16's lowest value is too high to swallow a score, so such a bias stays as it is.
+    """
+    mask = inputs.mask
+    if mask is not None and mask.dtype in (torch.bfloat16, torch.float32):
+        mask[..., : mask.shape[3] // 8] = torch.finfo(mask.dtype).min
+    padded = inputs.changed(mask=mask)
+    return padded, operation_of(padded.problem).reference(padded)

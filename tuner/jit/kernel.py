@@ -129,6 +129,8 @@ def _new_view(operand: Operand, problem: Problem, element_bytes: int, heads_insi
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     if heads_inside and operand.layout is Layout.ROWS:
         strides[1:3] = sizes[3], sizes[1] * sizes[3]
+    if operand.layout is Layout.MASK:
+        strides = [stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True)]
     return View(sizes, tuple(strides), element_bytes)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -34,7 +34,7 @@ class Inputs:
     value: Tensor
     mask: Tensor | None
     scale: float
-    further: Mapping[str, Tensor] = field(default_factory=dict)
+    further: Mapping[str, Any] = field(default_factory=dict)  # None for an optional one left out
 
     @classmethod
     def from_named(cls, problem: Problem, named: Mapping[str, Any], scale: float) -> Self:
@@ -61,18 +61,31 @@ class Inputs:
     def variant(self) -> Variant:
         return self.problem.variant(self.mask is not None and self.mask.dtype == torch.float32)
 
+    def changed(self, **changes: Any) -> "Inputs":
+        """With other values of some fields, and whatever follows from those."""
+        return operation_of(self.problem).consistent(replace(self, **changes))
+
     def with_tensors(self, *tensors: Tensor | None) -> Self:
         named = dict(zip(self.named, tensors, strict=True))
         return self.from_named(self.problem, named, self.scale)
 
 
 def random_inputs(
-    problem: Problem, device: torch.device | str, seed: int = 0, fp32_bias: bool = False
+    problem: Problem,
+    device: torch.device | str,
+    seed: int = 0,
+    fp32_bias: bool = False,
+    optional: bool = False,
 ) -> Inputs:
-    """Unit-normal inputs in the problem's layout. PyTorch's own generator is left untouched."""
+    """Unit-normal inputs in the problem's layout, the `optional` ones only if asked for.
+
+    PyTorch's own generator is left untouched.
+    """
     generator = torch.Generator(device).manual_seed(seed)
 
-    def draw(operand: Operand, element: DType) -> Tensor:
+    def draw(operand: Operand, element: DType) -> Tensor | None:
+        if operand.optional and not optional:
+            return None
         sizes, dtype = operand.sizes(problem), torch_dtype(element)
         if element is BOOL:
             flags = torch.empty(sizes, dtype=dtype, device=device)
@@ -83,9 +96,10 @@ def random_inputs(
             return rows.transpose(1, 2)
         return torch.randn(sizes, dtype=dtype, device=device, generator=generator)
 
-    operands = present(operation_of(problem).read, problem.variant(fp32_bias))
+    operation = operation_of(problem)
+    operands = present(operation.read, problem.variant(fp32_bias))
     named = {operand.name: draw(operand, element) for operand, element in operands}
-    return Inputs.from_named(problem, named, problem.head_dim**-0.5)
+    return operation.consistent(Inputs.from_named(problem, named, problem.head_dim**-0.5))
 
 
 def conform(inputs: Inputs) -> Inputs:
@@ -95,7 +109,8 @@ def conform(inputs: Inputs) -> Inputs:
         inputs = operation.with_positive_scale(inputs)
     named, copies = inputs.named, {}
     for operand, element in present(operation.read, inputs.variant):
-        tensor = named[operand.name]
+        if (tensor := named[operand.name]) is None:
+            continue
         if (laid_out := _laid_out(tensor.to(torch_dtype(element)), operand, problem)) is not tensor:
             copies[operand.name] = laid_out
     return Inputs.from_named(problem, named | copies, inputs.scale) if copies else inputs

@@ -22,7 +22,7 @@ class Operand:
     axes: tuple[str, ...]  # fields of the problem
     element: Callable[[Variant], DType | None]  # None where the variant has no such tensor
     layout: Layout = Layout.ROWS
-    optional: bool = False  # a kernel writes it only when it is given an address
+    optional: bool = False  # a call may leave it out, and the kernel then gets a null pointer
 
     def sizes(self, problem: Problem) -> tuple[int, ...]:
         if self.layout is Layout.MASK:

@@ -30,6 +30,10 @@ class Operation(ABC):
         With `exact_scores` fp32 holds every score exactly, so their size excuses no error.
         """
 
+    def consistent(self, inputs: "Inputs") -> "Inputs":
+        """Computes anew those inputs that follow from the others, as a backward pass's output."""
+        return inputs
+
     @abstractmethod
     def with_positive_scale(self, inputs: "Inputs") -> "Inputs":
         """Inputs with the same results, for a scale of 0 or less, which no kernel takes."""

@@ -10,8 +10,8 @@ from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.operations.expected import Expected, Reference, largest_gap
 from tuner.operations.inputs import Inputs
+from tuner.operations.plain import CHUNK_ELEMENTS, Piece, pick, product, softmax
 
-_CHUNK_ELEMENTS = 2**23  # bounds the memory of one step, whatever the problem's size
 _SAMPLE_SCORES = 2**23
 _NEGLIGIBLE_DISTANCE = 16.0  # a score so far below its row's largest weighs less than fp32 shows
 _FP32_EPSILON = torch.finfo(torch.float32).eps
@@ -23,7 +23,7 @@ def reference(inputs: Inputs, exact_scores: bool = False) -> Reference:
     head_elements = problem.kv_len * (problem.head_dim + problem.v_head_dim + len(rows))
     parts, plain_error, plain_lse_error, largest_score = [], 0.0, 0.0, 0.0
     with torch.autocast(device.type, enabled=False), torch.no_grad():
-        for chunk in heads.split(max(1, _CHUNK_ELEMENTS // head_elements)):
+        for chunk in heads.split(max(1, CHUNK_ELEMENTS // head_elements)):
             output, lse, score = _attend(inputs, chunk, rows, torch.float64)
             plain, plain_lse, _ = _attend(inputs, chunk, rows, torch.float32)
             plain_error = max(plain_error, largest_gap(plain, output))
@@ -52,48 +52,21 @@ def reference(inputs: Inputs, exact_scores: bool = False) -> Reference:
 def _sample(problem: Problem) -> tuple[list[int], list[int]]:
     """Which heads (counted across the batch) and rows to compute; always the first and last."""
     chooser = random.Random(0)
-
-    def pick(total: int, count: int) -> list[int]:
-        if total <= max(count, 2):
-            return list(range(total))
-        return sorted([0, total - 1, *chooser.sample(range(1, total - 1), max(count - 2, 0))])
-
     lines = _SAMPLE_SCORES // problem.kv_len
     heads = problem.batch * problem.heads
-    rows = pick(problem.q_len, max(32, lines // min(heads, 16)))
-    return pick(heads, max(4, lines // max(len(rows), 16))), rows
+    rows = pick(chooser, problem.q_len, max(32, lines // min(heads, 16)))
+    return pick(chooser, heads, max(4, lines // max(len(rows), 16))), rows
 
 
 def _attend(
     inputs: Inputs, heads: Tensor, rows: Tensor, precision: torch.dtype
 ) -> tuple[Tensor, Tensor, float]:
     """The output, the log-sum-exp and the largest score's size. fp32 rounds as a kernel does."""
-    problem = inputs.problem
-    stored = precision if precision == torch.float64 else inputs.query.dtype
-    batch, head = heads // problem.heads, heads % problem.heads
-    kv_head = head // (problem.heads // problem.kv_heads)
-    index = (batch[:, None], head[:, None], rows)
-
-    keys = inputs.key[batch, kv_head].to(precision)
-    scores = _product(inputs.query[index].to(precision), keys.mT) * inputs.scale
-    largest_score = scores.abs().max().item()
-    if problem.softcap is not None:
-        scores = problem.softcap * torch.tanh(scores / problem.softcap)
-    if inputs.mask is not None:
-        mask = inputs.mask.expand(problem.batch, problem.heads, problem.q_len, -1)[index]
-        scores = scores.masked_fill(~mask, -math.inf) if problem.mask == "bool" else scores + mask
-    first, last = problem.band
-    offsets = torch.arange(problem.kv_len, device=rows.device) - rows[:, None]
-    scores = scores.masked_fill((offsets < first) | (offsets > last), -math.inf)
-
-    lse = scores.logsumexp(-1)
-    weights = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)
-    values = inputs.value[batch, kv_head].to(precision)
-    return _product(weights.to(stored).to(precision), values).to(stored), lse, largest_score
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    # An application that allows TF32 must not widen the tolerance.
-    if left.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return (left.cpu() @ right.cpu()).to(left.device)
-    return left @ right
+    piece = Piece(inputs, heads, rows, precision)
+    scores, _, largest_score = piece.scores()
+    weights, lse = softmax(scores)
+    return (
+        piece.rounded(product(piece.rounded(weights), piece.keys_of(inputs.value))),
+        lse,
+        largest_score,
+    )

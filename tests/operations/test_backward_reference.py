@@ -1,0 +1,69 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings, strategies
+
+from tests.core.problems import problems
+from tuner.core.problem import Problem
+from tuner.operations.backward.reference import reference
+from tuner.operations.inputs import random_inputs
+
+
+def by_autograd(inputs):
+    """The gradients of attention written out in float64."""
+    problem, further = inputs.problem, inputs.further
+    names = ["query", "key", "value", *["mask"] * problem.mask_gradient]
+    leaves = {name: inputs.named[name].double().requires_grad_() for name in names}
+    group = problem.heads // problem.kv_heads
+    key, value = (leaves[name].repeat_interleave(group, 1) for name in ("key", "value"))
+    scores = leaves["query"] @ key.mT * inputs.scale
+    if problem.softcap:
+        scores = problem.softcap * torch.tanh(scores / problem.softcap)
+    first, last = problem.band
+    visible = torch.ones(problem.q_len, problem.kv_len, dtype=torch.bool).tril(last).triu(first)
+    if problem.mask == "bool":
+        visible = visible & inputs.mask
+    elif problem.mask == "bias":
+        scores = scores + leaves.get("mask", inputs.mask)
+    seeing = visible.any(-1, keepdim=True)
+    scores = scores.masked_fill(~visible & seeing, -math.inf)
+    loss = ((scores.softmax(-1) * seeing) @ value * further["output_gradient"]).sum()
+    if further["lse_gradient"] is not None:
+        loss = loss + (scores.logsumexp(-1) * seeing[..., 0] * further["lse_gradient"]).sum()
+    return torch.autograd.grad(loss, list(leaves.values()))
+
+
+@settings(max_examples=80)
+@given(problems, strategies.booleans())
+def test_it_equals_autograd(problem, with_lse_gradient):
+    problem = replace(problem, operation="backward", mask_gradient=True)
+    inputs = random_inputs(problem, "cpu", optional=with_lse_gradient)
+    for expected, gradient in zip(reference(inputs).values(), by_autograd(inputs), strict=True):
+        assert expected.values.shape == gradient.shape
+        assert expected.error(gradient) < 1e-11
+
+
+@pytest.mark.parametrize("mask_shape", ["bhqk", "1hqk", "b11k"])
+def test_a_sample_has_every_term_of_the_gradients_that_it_holds(mask_shape):
+    bias = {"mask": "bias", "mask_shape": mask_shape, "mask_gradient": True}
+    problem = Problem(3, 6, 500, 8, 3, 1000, dtype="fp32", operation="backward", **bias)
+    inputs = random_inputs(problem, "cpu")
+    answer = reference(inputs)
+    assert answer["query_gradient"].values.numel() < inputs.query.numel()
+    for expected, gradient in zip(answer.values(), by_autograd(inputs), strict=True):
+        assert expected.error(gradient) < 1e-11
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("fp16", 4e-3), ("bf16", 3e-2), ("fp32", 2e-5)])
+def test_the_tolerance_admits_pytorch_and_not_one_lost_row(dtype, most):
+    inputs = random_inputs(Problem(1, 2, 256, 64, dtype=dtype, operation="backward"), "cpu")
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs.tensors[:3]]
+    output = torch.nn.functional.scaled_dot_product_attention(*leaves)
+    whole = inputs.further["output_gradient"]
+    short = whole.index_fill(2, torch.tensor([200]), 0)
+    right, wrong = (torch.autograd.grad(output, leaves, g, True) for g in (whole, short))
+    for expected, good, bad in zip(reference(inputs).values(), right, wrong, strict=True):
+        assert expected.error(good) < expected.tolerance < most
+        assert expected.error(bad) > expected.tolerance

@@ -1,0 +1,73 @@
+"""The backward pass: its tensors, and the struct in which kernels receive them."""
+
+from ctypes import c_int64, c_void_p
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tuner.core.dtypes import DType
+from tuner.core.errors import TunerError
+from tuner.core.problem import Problem, Variant
+from tuner.operations.forward import FORWARD, AttentionArgs
+from tuner.operations.operands import Operand
+from tuner.operations.operation import Operation
+
+if TYPE_CHECKING:
+    from tuner.operations.expected import Reference
+    from tuner.operations.inputs import Inputs
+
+_QUERY, _KEY, _VALUE, _MASK = FORWARD.read[:4]
+_OUTPUT, _LSE = FORWARD.written
+_ROWS = ("output", "query", "key", "value")
+
+
+class BackwardArgs(AttentionArgs):
+    """That of kernels/common/backward_args.h."""
+
+    _fields_ = (
+        *((f"{name}_gradient", c_void_p) for name in (*_ROWS, "lse", "mask")),
+        *((f"{name}_gradient_strides", c_int64 * 3) for name in _ROWS),
+        ("mask_gradient_strides", c_int64 * 4),
+    )
+
+
+def _gradient(operand: Operand) -> Operand:
+    return replace(operand, name=f"{operand.name}_gradient")
+
+
+def _mask_gradient_element(variant: Variant) -> DType | None:
+    return variant.mask_element if variant.mask_gradient else None
+
+
+class Backward(Operation):
+    name = "backward"
+    read = (
+        *FORWARD.read,
+        _OUTPUT,
+        replace(_LSE, optional=False),
+        _gradient(_OUTPUT),
+        _gradient(_LSE),
+    )
+    written = (
+        *map(_gradient, (_QUERY, _KEY, _VALUE)),
+        replace(_gradient(_MASK), element=_mask_gradient_element),
+    )
+    arguments = BackwardArgs
+
+    def flops_per_score(self, problem: Problem) -> int:
+        return 2 * (3 * problem.head_dim + 2 * problem.v_head_dim)
+
+    def reference(self, inputs: "Inputs", exact_scores: bool = False) -> "Reference":
+        from tuner.operations.backward.reference import reference
+
+        return reference(inputs)
+
+    def consistent(self, inputs: "Inputs") -> "Inputs":
+        from tuner.operations.backward.reference import with_forward_results
+
+        return with_forward_results(inputs)
+
+    def with_positive_scale(self, inputs: "Inputs") -> "Inputs":
+        raise TunerError(f"the backward kernels need a scale above 0, not {inputs.scale}")
+
+
+BACKWARD = Backward()

@@ -1,0 +1,81 @@
+"""Attention as its definition reads, on a few heads and rows at a time. References build on it."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tuner.operations.inputs import Inputs
+
+CHUNK_ELEMENTS = 2**23  # bounds the memory of one step, whatever the problem's size
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some rows of some heads, computed in float64, or in fp32 with a kernel's roundings."""
+
+    inputs: Inputs
+    heads: Tensor  # counted across the batch
+    rows: Tensor
+    precision: torch.dtype
+
+    @property
+    def row_index(self) -> tuple[Tensor, Tensor, Tensor]:
+        heads = self.inputs.problem.heads
+        return self.heads[:, None] // heads, self.heads[:, None] % heads, self.rows
+
+    @property
+    def key_index(self) -> tuple[Tensor, Tensor]:
+        problem = self.inputs.problem
+        group = problem.heads // problem.kv_heads
+        return self.heads // problem.heads, self.heads % problem.heads // group
+
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        return tensor[self.row_index].to(self.precision)
+
+    def keys_of(self, tensor: Tensor) -> Tensor:
+        return tensor[self.key_index].to(self.precision)
+
+    def rounded(self, values: Tensor) -> Tensor:
+        """As a kernel stores them, or hands them to a matrix unit."""
+        if self.precision == torch.float64:
+            return values
+        return values.to(self.inputs.query.dtype).to(self.precision)
+
+    def scores(self) -> tuple[Tensor, Tensor | None, float]:
+        """The masked scores, the cap's tanh if there is one, and the largest product's size."""
+        inputs, problem, tanh = self.inputs, self.inputs.problem, None
+        scores = product(self.rows_of(inputs.query), self.keys_of(inputs.key).mT) * inputs.scale
+        largest = scores.abs().max().item()
+        if problem.softcap is not None:
+            tanh = torch.tanh(scores / problem.softcap)
+            scores = problem.softcap * tanh
+        if inputs.mask is not None:
+            mask = inputs.mask.expand(problem.batch, problem.heads, problem.q_len, -1)
+            mask = mask[self.row_index]
+            scores = scores.where(mask, -math.inf) if problem.mask == "bool" else scores + mask
+        first, last = problem.band
+        offsets = torch.arange(problem.kv_len, device=self.rows.device) - self.rows[:, None]
+        return scores.masked_fill((offsets < first) | (offsets > last), -math.inf), tanh, largest
+
+
+def softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights, which are 0 in a row that sees no key, and the log-sum-exp."""
+    lse = scores.logsumexp(-1)
+    return scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0), lse
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    # An application that allows TF32 must not widen the tolerance.
+    if left.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return (left.cpu() @ right.cpu()).to(left.device)
+    return left @ right
+
+
+def pick(chooser: random.Random, total: int, count: int) -> list[int]:
+    """About `count` indices below `total`, in order; always the first and the last."""
+    if total <= max(count, 2):
+        return list(range(total))
+    return sorted([0, total - 1, *chooser.sample(range(1, total - 1), max(count - 2, 0))])
