@@ -8,21 +8,9 @@ import torch
 from tuner.backends import open_backend
 from tuner.core.config import Config
 from tuner.core.workload import parse_shape
+from tuner.jobs.doctor.contract.served import normal as normal
+from tuner.jobs.doctor.contract.served import qkv as qkv
 from tuner.store.lookup import Choice, Entry, Lookup, lookup_text
-
-
-def normal(*sizes, dtype=torch.float32, device="cpu", seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(sizes, generator=generator).to(device, dtype)
-
-
-def qkv(
-    batch=2, heads=4, q_len=19, kv_len=None, head_dim=64, *, kv_heads=None, v_head_dim=None, **place
-):
-    """Transposed views of [batch, length, heads, dim], as most models pass them."""
-    keys = (batch, kv_len or q_len, kv_heads or heads)
-    shapes = ((batch, q_len, heads, head_dim), (*keys, head_dim), (*keys, v_head_dim or head_dim))
-    return [normal(*shape, seed=n, **place).transpose(1, 2) for n, shape in enumerate(shapes)]
 
 
 def plain_attention(

@@ -1,6 +1,8 @@
 """`tune doctor`."""
 
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -8,16 +10,30 @@ import click
 from tuner.cli.output import json_option, print_json
 
 if TYPE_CHECKING:
+    from tuner.core.device import Device
+    from tuner.jobs.doctor.contract.findings import Findings
     from tuner.jobs.doctor.examination import Coverage, DeviceReport, Examination, KernelCheck
 
 
 @click.command("doctor")
+@click.option(
+    "--contract",
+    type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help="Also run hard inputs on every kernel family, which takes minutes, and write the "
+    "results to FILE as JSON with no personal details. Exits with status 1 if any fails.",
+)
 @json_option
-def command(as_json: bool) -> None:
+def command(contract: Path | None, as_json: bool) -> None:
     """Show what this machine can do, and how to mend what it cannot.
 
     Exits with status 1 if nothing can be tuned on the first GPU or, with no GPU, on the CPU.
     """
+    ok = _run_contract(contract, as_json) if contract else _examine(as_json)
+    click.get_current_context().exit(0 if ok else 1)
+
+
+def _examine(as_json: bool) -> bool:
     from tuner.jobs.doctor.examination import doctor
 
     found = doctor()
@@ -25,7 +41,40 @@ def command(as_json: bool) -> None:
         print_json(found)
     else:
         click.echo("\n".join(_lines(found)))
-    click.get_current_context().exit(0 if found.ok else 1)
+    return found.ok
+
+
+def _run_contract(path: Path, as_json: bool) -> bool:
+    from tuner.jobs.doctor.contract.findings import require_writable, run_contract, write_findings
+    from tuner.jobs.doctor.examination import doctor
+
+    def announce(family: str, device: "Device") -> None:
+        click.echo(f"Running the hard inputs on {family} ({device.name})...", err=True)
+
+    require_writable(path)
+    examination = doctor()
+    click.echo("\n".join(_lines(examination)), err=as_json)
+    findings = run_contract(examination, announce)
+    if as_json:
+        print_json(findings)
+    else:
+        click.echo("\n".join(_contract_lines(findings)))
+    write_findings(findings, path)
+    click.echo(f"Wrote {path}; attach it to a bug report or a pull request.", err=True)
+    return findings.ok
+
+
+def _contract_lines(findings: "Findings") -> Iterator[str]:
+    for found in findings.families:
+        counts = Counter(attempt.status for attempt in found.attempts)
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        yield f"\n{found.family} on {found.device.name}: {tally}"
+        for attempt in found.attempts:
+            if attempt.is_fault:
+                cause = " ".join(attempt.detail.split())[:200]
+                yield f"  {attempt.status}: {attempt.input}\n    {cause}"
+    if not findings.families:
+        yield "\nNo hard input ran, since no GPU could be opened."
 
 
 def _lines(found: "Examination") -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""What every family owes its callers. The doctor and the tests hold it to the same inputs."""
