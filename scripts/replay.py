@@ -20,8 +20,8 @@ from tuner.cli.output import json_option, print_json
 from tuner.core.config import Config
 from tuner.core.errors import UsageError
 from tuner.core.text import read_text
+from tuner.operations import libraries
 from tuner.search.sampler import Proposer
-from tuner.store.records import TORCH
 from tuner.store.run import read_manifest
 
 
@@ -46,7 +46,7 @@ def read_sweeps(path: Path) -> list[Sweep]:
     if "time_ms" in table:
         costs = _positive(table.pop("time_ms"), path)
     elif {"problem", "kernel", "status", "time_us"} <= set(table):
-        table = table[table["kernel"] != TORCH]
+        table = table[~table["kernel"].isin(list(libraries()))]
         costs = _run_costs(table, path)
         table = table.iloc[:, : list(table).index("status")]
     else:

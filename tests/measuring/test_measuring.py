@@ -6,9 +6,10 @@ import torch
 
 from tests.jobs.broken import SHAPE, Broken
 from tuner.backends import open_backend
+from tuner.core.config import Config
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
-from tuner.measuring.subject import AttentionSubject, pytorch
+from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S, AnchoredTimer, Meter
 from tuner.search.subject import Rejected
@@ -45,7 +46,7 @@ def test_a_time_below_the_floor_is_implausible_in_a_trial_and_in_a_final(supervi
 def test_unfused_attention_running_out_of_memory_is_a_result(supervisor):
     sizes = "batch=1,heads=1,q_len=2097152,kv_len=65536,head_dim=8"
     subject = loading(supervisor, f"{sizes},dtype=fp32,mask=bias,mask_shape=111k")
-    trial = subject.trial(pytorch("unfused"))
+    trial = subject.trial(Candidate("torch", Config(backend="unfused")))
     assert trial.status == "does_not_fit"
     assert trial.reason.startswith("out of memory: it needs 1,100 GB")
 

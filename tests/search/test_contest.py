@@ -20,7 +20,7 @@ CUDNN, FLASH, UNFUSED = (
 def contest(subject, effort=QUICK, trials=45, rivals=False, deadline=math.inf, **more):
     held = Contest(subject, participants(**more), effort, trials=trials, seed=0)
     if rivals:
-        held.survey([FLASH, CUDNN], UNFUSED)
+        held.measure_outside({FLASH: "rival", CUDNN: "rival", UNFUSED: "unfused"})
     held.screening.run(deadline, lambda _: None)
     return held.decide(deadline)
 
@@ -91,6 +91,14 @@ def test_the_fastest_rival_wins_unless_beaten_and_our_best_is_kept(time_us, winn
         FLASH: 300,
     }
     assert [c.time_us for c in final.with_role("unfused")] == [1]
+
+
+def test_a_fast_rival_above_the_tolerance_keeps_no_right_one_out_of_the_final():
+    subject = with_values({CUDNN: 10, FLASH: 50, UNFUSED: 900})
+    trial = subject.trial
+    subject.trial = lambda c: replace(trial(c), error=0.2 if c == CUDNN else 0.0, tolerance=0.1)
+    final = contest(subject, rivals=True)
+    assert (final.at(final.winner).candidate, final.at(final.baseline).candidate) == (FLASH, CUDNN)
 
 
 def test_a_rival_above_the_tolerance_is_timed_but_cannot_win():

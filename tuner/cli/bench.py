@@ -82,7 +82,7 @@ def _cells(line: "Line", names: list[str]) -> list[str]:
     served, (low, high) = line.served, line.speed_up_interval or (0, 0)
     return [
         line.title,
-        " ".join(filter(None, (served.kernel, served.config.get("backend")))) if served else "-",
+        served.candidate.short_name if served else "-",
         line.source or "-",
         *(_time(timing, "") for timing in (served, *map(line.backends.get, names))),
         _ratio(line.speed_up),

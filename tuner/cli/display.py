@@ -16,11 +16,10 @@ from tuner.cli.output import console
 from tuner.cli.streams import escaping
 from tuner.core.text import printable
 from tuner.jobs.tune.progress import Progress
-from tuner.store.records import TORCH, Contender, Final, Manifest, Trial
+from tuner.store.records import Contender, Final, Manifest, Trial, rivals_title
 from tuner.store.run import Run
 
 _LINE_EVERY_S = 5.0  # where there is no terminal
-_HEADINGS = ("problem", "winner", "time", "PyTorch", "speed-up", "noise", "error", "config")
 _LEAST_COLUMNS = 5
 
 
@@ -116,7 +115,7 @@ class Display(Progress):
             parts.append(f"best {amount(self._best)}")
         if self._best and self._baseline and self._best.value > 0 < self._baseline.value:
             ratio = (self._baseline.value / self._best.value) ** self._sign
-            name = self._baseline.config["backend"] if self._baseline.kernel == TORCH else "start"
+            name = self._baseline.candidate.backend or "start"
             parts.append(f"{ratio:.2f}x {name}")
         now = time.monotonic()
         by_trials = self._to_come * (now - self._started) / self._made if self._made else math.inf
@@ -143,7 +142,9 @@ def closing_table(run: Run, width: int) -> Table:
     """Without the columns that a narrow terminal has no room for; the report has them all."""
     finals = {final.problem: final for final in run.finals}
     rows = [[str(r.problem), *_cells(finals[r.problem.as_shape()])] for r in run.manifest.workload]
-    columns = [list(column) for column in zip_longest(_HEADINGS, *rows, fillvalue="")]
+    rivals = rivals_title(run.finals)
+    headings = ("problem", "winner", "time", rivals, "speed-up", "noise", "error", "config")
+    columns = [list(column) for column in zip_longest(headings, *rows, fillvalue="")]
     while len(columns) > _LEAST_COLUMNS and sum(max(map(len, c)) + 2 for c in columns) > width:
         columns.pop()
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -171,12 +172,12 @@ def _cells(final: Final) -> list[str]:
     reach = (winner.interval[1] - winner.interval[0]) / 2 / winner.value
     config = str(winner.config)
     speedup = f"{baseline.value / winner.value:.2f}x" if baseline else "-"
-    if winner.kernel == TORCH:
+    if winner.candidate.library:
         config = f"our best, {amount(own)}: {own.candidate}" if own else ""
     return [
-        str(winner.candidate) if winner.kernel == TORCH else winner.kernel,
+        winner.candidate.short_name,
         f"{amount(winner)} +-{reach:.1%}",
-        f"{amount(baseline)} {baseline.config['backend']}" if baseline else "-",
+        f"{amount(baseline)} {baseline.candidate.backend}" if baseline else "-",
         speedup,
         "-" if final.noise is None else f"{final.noise:.1%}",
         f"{winner.error:.1e}",

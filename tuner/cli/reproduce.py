@@ -87,9 +87,8 @@ def _print_findings(result: "Reproduction") -> None:
 def _name(figure: "Figure | None", is_baseline: bool = False) -> str:
     if figure is None:
         return "-"
-    if figure.kernel == "torch":
-        return f"torch {figure.config.get('backend')}"
-    return "its start" if is_baseline else figure.kernel
+    candidate = figure.candidate
+    return "its start" if is_baseline and not candidate.library else candidate.short_name
 
 
 def _ratio(speed_up: float | None, ours: "Figure | None", baseline: "Figure | None") -> str:

@@ -85,7 +85,7 @@ def _print_entries(rows: list[list[str]]) -> None:
 
 def _entry_cells(entry: "ListedEntry") -> list[str]:
     baseline, own = entry.baseline, entry.own
-    config = "" if entry.kernel == "torch" else str(entry.config)
+    config = "" if entry.candidate.library else str(entry.config)
     if own:
         config = f"our best, {_time(own)}: {own.kernel} {own.config}"
     return [
@@ -147,7 +147,7 @@ def _print_audit(found: "Audit") -> None:
 
 
 def _kernel(choice: "Choice") -> str:
-    return f"torch {choice.config.get('backend')}" if choice.kernel == "torch" else choice.kernel
+    return choice.candidate.short_name
 
 
 def _time(choice: "Choice") -> str:

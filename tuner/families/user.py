@@ -23,6 +23,7 @@ from tuner.core.text import printable
 from tuner.families import NAMES
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import too_much_shared
+from tuner.operations import libraries
 
 _REQUIRED = {"source": '"attention.cu"', "entry": '"attention"'}
 _LAUNCH_KEYS = ("grid", "block", "shared_bytes", "threads", "workspace_bytes")
@@ -157,7 +158,7 @@ def _beyond(plan: Plan, device: Device) -> str | None:
 
 def _name(table: Mapping[str, Any], space: Space) -> str:
     name = table.get("name", space.path.stem)
-    if name in (*NAMES, "torch", "own"):
+    if name in (*NAMES, *libraries(), "own"):
         raise UsageError(f'the name {name!r} is taken; set another in [kernel], as name = "mine"')
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII)):
         raise UsageError(

@@ -1,1 +1,1 @@
-"""From a config to a checked callable: compiling, the numerical check, PyTorch's baselines."""
+"""From a config to a checked callable: compiling, loading and the numerical check."""

@@ -21,14 +21,15 @@ from tuner.jobs.tune.entries import choices
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
 from tuner.measuring.messages import Served
-from tuner.measuring.subject import AttentionSubject, pytorch
+from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
+from tuner.operations import libraries
 from tuner.operations.cost import flops, moved_bytes
 from tuner.search.final import enter, measure_sustained
 from tuner.search.statistics import estimate
 from tuner.search.subject import Rejected
-from tuner.store.records import TORCH, Candidate, Contender, Trial
+from tuner.store.records import Candidate, Contender, Role, Trial
 from tuner.store.tiers import Tiers, lookup_places, read_files
 
 _ROW_S = 2.0
@@ -48,6 +49,10 @@ class Timing:
     error: float | None
     tolerance: float | None
 
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.kernel, self.config)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Line:
@@ -57,7 +62,7 @@ class Line:
     source: str = ""  # as `tuner.explain` gives it
     served: Timing | None = None
     backends: dict[str, Timing] = field(default_factory=dict)  # with "unfused"
-    baseline: str | None = None  # the fastest of PyTorch's fused back ends
+    baseline: str | None = None  # the fastest of the fused back ends
     speed_up: float | None = None  # over the baseline
     speed_up_interval: tuple[float, float] | None = None  # 95%
     tflops: float | None = None
@@ -94,8 +99,8 @@ def bench(
     warn: Callable[[str], None] = lambda _: None,
 ) -> Benchmark:
     """`kernel` is as for `tuner.attention`. `on_line` gets each line, its number and the count."""
-    if kernel not in (None, "own", TORCH, *NAMES):
-        raise unknown("kernel", str(kernel), ("own", TORCH, *NAMES))
+    if kernel is not None and kernel not in (names := ("own", *libraries(), *NAMES)):
+        raise unknown("kernel", kernel, names)
     _in_dtypes(request.rows(), dtypes)  # bad input is refused before a worker is started for it
     families = built_ins()
     with Supervisor(request.device) as supervisor:
@@ -190,8 +195,8 @@ def _line(
     except (TunerError, Rejected) as fault:
         return replace(line, notes=(f"failed: {fault.args[-1]}",), failed=True)
 
-    results = _measure(subject, served.candidate, loading.rivals, deadline)
-    sampled = [c for name in loading.rivals if (c := results[pytorch(name)]).samples]
+    results = _measure(subject, served.candidate, loading.baselines, deadline)
+    sampled = [results[c] for c in loading.baselines if results[c].samples]
     baseline = min(sampled, key=lambda contender: contender.value, default=None)
     ours = results[served.candidate] if served.candidate else None
     time_us = ours.time_us if ours else None
@@ -202,23 +207,27 @@ def _line(
         line,
         source=served.source,
         served=_timing(ours) if ours else None,
-        backends={name: _timing(results[pytorch(name)]) for name in (*loading.rivals, "unfused")},
-        baseline=baseline.config["backend"] if baseline else None,
+        backends={c.backend: _timing(results[c]) for c in loading.baselines},
+        baseline=baseline.candidate.backend if baseline else None,
         speed_up=baseline.value / time_us if baseline and time_us else None,
         speed_up_interval=_interval(ours, baseline) if ours and baseline else None,
         tflops=flops(problem) / time_us / 1e6 if time_us else None,
         gbytes_per_second=moved_bytes(problem) / time_us / 1e3 if time_us else None,
         notes=tuple(notes),
-        failed=ours is not None and ours.kernel != TORCH and ours.status != "ok",
+        failed=ours is not None and not ours.candidate.library and ours.status != "ok",
     )
 
 
 def _measure(
-    subject: AttentionSubject, served: Candidate | None, rivals: Sequence[str], deadline: float
+    subject: AttentionSubject,
+    served: Candidate | None,
+    baselines: Mapping[Candidate, Role],
+    deadline: float,
 ) -> dict[Candidate, Contender]:
     """Rounds for the served kernel and the back ends that may be fastest; a glance at the rest."""
-    fused, first = list(map(pytorch, rivals)), [served] if served else []
-    trials = {c: subject.trial(c) for c in dict.fromkeys([*first, *fused, pytorch("unfused")])}
+    first = [served] if served else []
+    fused = [candidate for candidate, role in baselines.items() if role == "rival"]
+    trials = {c: subject.trial(c) for c in dict.fromkeys([*first, *baselines])}
     results = {candidate: _glance(subject, trial) for candidate, trial in trials.items()}
     times = {c: results[c].value for c in fused if results[c].status == "ok"}
     close = [c for c in times if times[c] <= _WITHIN_REACH * min(times.values())]

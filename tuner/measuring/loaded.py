@@ -2,24 +2,23 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tuner.backends.backend import Backend
+from tuner.backends.compiler import Binary
 from tuner.core.problem import Problem
-from tuner.core.timing import TimingMethod
-from tuner.families.family import Family
-from tuner.jit.baselines import FUSED, UNFUSED, baseline
 from tuner.jit.cases import Case, awkward_cases, real_cases
 from tuner.jit.check import Verdict, awkward_cases_for, check, remember_pass
 from tuner.jit.kernel import Attend, Kernel
 from tuner.jit.rotation import Rotation
-from tuner.measuring.messages import Built, Outcome
+from tuner.measuring.messages import Built, Outcome, Setup
 from tuner.measuring.probes import eager_timer, extra_bytes
 from tuner.measuring.timing import AnchoredTimer, Meter, Watchdog
 from tuner.operations.cost import expected_us, tensor_bytes, written_bytes
+from tuner.operations.outside import OutsideKernel
 from tuner.operations.rotation import set_count
-from tuner.store.records import Ceilings
+from tuner.store.records import Candidate, Ceilings, Role
 
 _LEAST_PATIENCE_S = 4.0
 _SLOWEST_KERNEL = 1500  # times the ceiling: scalar code that spills, beside tensor cores
@@ -51,21 +50,24 @@ class LoadedProblem:
     def __init__(
         self,
         backend: Backend,
-        problem: Problem,
-        families: Mapping[str, Family],
-        timing: TimingMethod,
+        setup: Setup,
         ceilings: Ceilings,
         awkward_verdicts: dict[object, Verdict],
     ) -> None:
-        start = time.monotonic()
-        self._backend, self._problem, self._families = backend, problem, families
-        self._timing = timing
+        start, problem = time.monotonic(), setup.problem
+        self._backend, self._problem, self._families = backend, problem, setup.families
+        self._timing = setup.timing
         self._awkward_verdicts = awkward_verdicts  # shared by all problems, since no size enters
         self._rotation = Rotation(problem, backend)
         self.inputs = self._rotation.sets[0]
         self._real = real_cases(self.inputs)
         awkward_cases(self.inputs.variant, backend.torch_device)  # made now, outside any deadline
-        self.rivals = tuple(name for name in FUSED if baseline(name, self.inputs))
+        self.baselines: dict[Candidate, Role] = {
+            Candidate(kernel.name, kernel.config): "rival" if kernel.fused else "unfused"
+            for kernel in setup.baselines
+            # Binding an unfused kernel can exhaust the memory, which is left for its trial to find.
+            if (kernel.bind(self.inputs) if kernel.fused else kernel.has_features_of(problem))
+        }
         self._anchored = AnchoredTimer()
         best_us = expected_us(problem, ceilings.flops_per_second, ceilings.bytes_per_second)
         calls = min(_GRAPH_US / best_us, _MOST_GRAPH_CALLS) if self.inputs.query.is_cuda else 1
@@ -75,7 +77,7 @@ class LoadedProblem:
         self._watchdog = Watchdog(patience_s + 2e-6 * _SLOWEST_KERNEL * best_us)
 
     def trial(self, built: Built) -> Outcome:
-        outcome = self._check_kernel(built) if built.binary else self._check_pytorch(built)
+        outcome = self._check_kernel(built) if _is_compiled(built) else self._check_outside(built)
         if outcome.status != "ok":
             return outcome
         attend, tensors = self._attend(built), self.inputs.tensors
@@ -90,7 +92,7 @@ class LoadedProblem:
 
     def meter(self, built: Built) -> Meter:
         """For one that has passed."""
-        self._watchdog.feed(0 if built.binary else _LIBRARY_PATIENCE_S)
+        self._watchdog.feed(0 if _is_compiled(built) else _LIBRARY_PATIENCE_S)
         attend = self._attend(built)
         meter = self._meter(built, attend, self._once_us(attend))
         meter.read()
@@ -116,8 +118,8 @@ class LoadedProblem:
         blocks = self._backend.resident_blocks(kernel.module, launch)
         return replace(_outcome(verdict), resident_blocks=blocks)
 
-    def _check_pytorch(self, built: Built) -> Outcome:
-        """It is timed whatever its error, since it is what people run today."""
+    def _check_outside(self, built: Built) -> Outcome:
+        """It is timed whatever its error, since people run it. Too large an error bars a win."""
         self._watchdog.feed(_LIBRARY_PATIENCE_S)
         if _is_unfused(built):
             need, free = 2 * self._scores_bytes(), self._backend.free_bytes()
@@ -140,17 +142,16 @@ class LoadedProblem:
         return Meter(timer, calls, time_us, self._watchdog)
 
     def _attend(self, built: Built) -> Attend:
-        if built.binary:
+        if isinstance(built.code, Binary):
             return self._kernel(built).attend(self.inputs)
-        name = built.candidate.config["backend"]
-        if name not in (*FUSED, UNFUSED) or not (attend := baseline(name, self.inputs)):
-            raise ValueError(f"PyTorch's {name} back end cannot serve this problem")
+        if (attend := built.code.bind(self.inputs)) is None:
+            raise ValueError(f"{built.candidate} cannot serve this problem")
         return attend
 
     def _kernel(self, built: Built) -> Kernel:
-        assert built.binary
+        assert isinstance(built.code, Binary)
         family, config = self._families[built.candidate.kernel], built.candidate.config
-        return Kernel(self._backend, family, self.inputs.variant, config, built.binary)
+        return Kernel(self._backend, family, self.inputs.variant, config, built.code)
 
     def _watched(self, cases: Iterable[Case]) -> Iterator[Case]:
         """Each case gets the whole deadline, so a slow kernel is not taken for a hung one."""
@@ -164,8 +165,12 @@ class LoadedProblem:
         return scores * problem.element.bytes
 
 
+def _is_compiled(built: Built) -> bool:
+    return isinstance(built.code, Binary)
+
+
 def _is_unfused(built: Built) -> bool:
-    return not built.binary and built.candidate.config["backend"] == UNFUSED
+    return isinstance(built.code, OutsideKernel) and not built.code.fused
 
 
 def _outcome(verdict: Verdict) -> Outcome:

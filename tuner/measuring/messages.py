@@ -1,11 +1,16 @@
 """What passes between the tuner and its worker. Loading any of it must not import PyTorch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tuner.backends.compiler import Binary
 from tuner.core.device import Device
+from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
+from tuner.families.family import Family
+from tuner.operations.outside import OutsideKernel
 from tuner.store.hindrances import Hindrance
-from tuner.store.records import Candidate, Ceilings, Status
+from tuner.store.records import Candidate, Ceilings, Role, Status
 
 
 @dataclass(frozen=True)
@@ -18,9 +23,21 @@ class Facts:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """A problem for the worker to load, and what may be tried on it."""
+
+    problem: Problem
+    families: Mapping[str, Family]
+    baselines: Sequence[OutsideKernel]
+    timing: TimingMethod
+
+
+@dataclass(frozen=True)
 class Built:
+    """A candidate with all that the worker needs to run it."""
+
     candidate: Candidate
-    binary: Binary | None  # None for PyTorch
+    code: Binary | OutsideKernel
 
 
 @dataclass(frozen=True)
@@ -28,7 +45,7 @@ class Loading:
     """A problem's tensors are ready, or `refusal` says why they cannot be."""
 
     refusal: str = ""
-    rivals: tuple[str, ...] = ()  # PyTorch's fused back ends that can serve it
+    baselines: Mapping[Candidate, Role] = field(default_factory=dict)  # those that can serve it
     ceilings: Ceilings | None = None
 
 

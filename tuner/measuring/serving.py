@@ -7,9 +7,11 @@ from torch.nn.attention import SDPBackend
 
 from tuner.core.config import Config
 from tuner.measuring.messages import Served
+from tuner.operations.forward.baselines import FLASH, needs_flash
 from tuner.operations.inputs import Inputs
+from tuner.operations.outside import PYTORCH
 from tuner.runtime.dispatch import explain
-from tuner.store.records import TORCH, Candidate
+from tuner.store.records import Candidate
 
 _BACK_ENDS = {
     SDPBackend.CUDNN_ATTENTION.value: "cudnn",
@@ -33,20 +35,20 @@ def served(inputs: Inputs, kernel: str | None) -> Served:
             **inputs.further,
         )
     config = found.config
-    if found.kernel == TORCH and found.source == "untuned":
+    if found.kernel == PYTORCH.name and found.source == "untuned":
         config = _pytorchs_choice(inputs)
     candidate = Candidate(found.kernel, Config(config))  # type: ignore[arg-type]
-    named = found.kernel != TORCH or bool(config)
+    named = found.kernel != PYTORCH.name or bool(config)
     said = tuple(str(w.message) for w in caught if w.category is RuntimeWarning)
     return Served(candidate if named else None, found.source, found.reason, said)
 
 
 def _pytorchs_choice(inputs: Inputs) -> dict[str, object]:
+    """The config of the back end that serves an untuned call; empty if none of them does."""
+    if needs_flash(inputs):
+        return dict(FLASH.config)
     problem = inputs.problem
-    last = problem.band[1]
-    causal = last < problem.kv_len - 1
-    if causal and last != 0:
-        return {"backend": "flash"}  # no other puts the diagonal at the bottom right
+    causal = problem.band[1] == 0 < problem.kv_len - 1
     grouped = problem.heads != problem.kv_heads
     chosen = torch._fused_sdp_choice(*inputs.usual, 0.0, causal, enable_gqa=grouped)
     return {"backend": _BACK_ENDS[chosen]} if chosen in _BACK_ENDS else {}

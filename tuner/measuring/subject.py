@@ -1,5 +1,6 @@
 """An attention problem as the search sees it."""
 
+import contextlib
 import itertools
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
@@ -7,25 +8,21 @@ from typing import Any
 
 from tuner.backends.compiler import Binary, CompileError
 from tuner.backends.plan import Plan
-from tuner.core.config import Config
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
-from tuner.measuring.messages import Built, Loading, Outcome
+from tuner.measuring.messages import Built, Loading, Outcome, Setup
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
+from tuner.operations import operation_of
 from tuner.operations.floor import floor_us
 from tuner.search.subject import Rejected, Sampler, Subject
 from tuner.store import digests
 from tuner.store.hindrances import Hindrance
-from tuner.store.records import TORCH, Candidate, Trial
+from tuner.store.records import Candidate, Trial
 
 _meter_ids = itertools.count()
-
-
-def pytorch(backend: str) -> Candidate:
-    return Candidate(TORCH, Config(backend=backend))
 
 
 class AttentionSubject(Subject):
@@ -36,6 +33,7 @@ class AttentionSubject(Subject):
     ) -> None:
         self._supervisor, self._problem, self._families = supervisor, problem, families
         self._device, self._variant = supervisor.facts.device, problem.variant()
+        self._operation = operation_of(problem)
         self._compiled = {
             name: [key for key, parameter in family.parameters.items() if parameter.compiled]
             for name, family in families.items()
@@ -49,7 +47,8 @@ class AttentionSubject(Subject):
     def load(self, timing: TimingMethod | None = None) -> Loading:
         """`timing` is for a stored time that was taken in another way than today's."""
         timing = timing or TimingMethod.for_device(self._device)
-        loading = self._supervisor.load(self._problem, self._families, timing)
+        setup = Setup(self._problem, self._families, self._operation.baselines, timing)
+        loading = self._supervisor.load(setup)
         self.floor_us = floor_us(self._problem, self._device, loading.ceilings)
         return loading
 
@@ -80,7 +79,7 @@ class AttentionSubject(Subject):
             return None
 
     def build(self, candidate: Candidate) -> Future[Any]:
-        if candidate.kernel == TORCH:
+        if candidate.library:
             return super().build(candidate)
         family = self._families[candidate.kernel]
         return self._supervisor.builder.submit(
@@ -91,25 +90,20 @@ class AttentionSubject(Subject):
         return (candidate.kernel, *(candidate.config[n] for n in self._compiled[candidate.kernel]))
 
     def fingerprint(self, candidate: Candidate) -> str:
-        try:
-            binary = self._built_candidate(candidate).binary
-            return (
-                digests.fingerprint(candidate.kernel, binary, self._plan(candidate))
-                if binary
-                else ""
-            )
-        except Rejected:
-            return ""
+        with contextlib.suppress(Rejected):
+            if isinstance(code := self._built_candidate(candidate).code, Binary):
+                return digests.fingerprint(candidate.kernel, code, self._plan(candidate))
+        return ""
 
     def trial(self, candidate: Candidate) -> Trial:
         found: dict[str, Any] = {"fingerprint": self.fingerprint(candidate)}
         try:
             built = self._built_candidate(candidate)
-            if built.binary:
-                found |= self._resources(candidate, built.binary)
-                found["binary_digest"] = digests.binary_digest(built.binary)
+            if isinstance(binary := built.code, Binary):
+                found |= self._resources(candidate, binary)
+                found["binary_digest"] = digests.binary_digest(binary)
                 found["plan_digest"] = digests.plan_digest(self._plan(candidate))
-                self._supervisor.make_room(built.binary.digest)
+                self._supervisor.make_room(binary.digest)
             outcome: Outcome = self._supervisor.call("trial", built)
             found |= vars(outcome)
             if found.pop("spoiled"):
@@ -133,12 +127,15 @@ class AttentionSubject(Subject):
         return sample
 
     def _built_candidate(self, candidate: Candidate) -> Built:
+        if library := candidate.library:
+            if kernel := self._operation.baseline(candidate.kernel, candidate.config):
+                return Built(candidate, kernel)
+            raise Rejected("does_not_fit", f"{library.title} has no {candidate.backend} back end")
         try:
             binary = self.build(candidate).result()
         except CompileError as error:
             raise Rejected("compile_error", str(error)) from None
-        if binary:
-            self._built.add(self.build_key(candidate))
+        self._built.add(self.build_key(candidate))
         return Built(candidate, binary)
 
     def _plan(self, candidate: Candidate) -> Plan:

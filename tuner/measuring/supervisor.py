@@ -4,16 +4,13 @@ import functools
 import signal
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, Self
 
 from tuner.core.errors import TunerError
-from tuner.core.problem import Problem
-from tuner.core.timing import TimingMethod
-from tuner.families.family import Family
 from tuner.jit.build import Builder
 from tuner.jit.child import Child, ChildDied, ChildTimeout
-from tuner.measuring.messages import Facts, Loading
+from tuner.measuring.messages import Facts, Loading, Setup
 from tuner.search.subject import Rejected
 from tuner.store.records import Ceilings
 
@@ -32,7 +29,7 @@ class Supervisor:
         self._arguments = (device_name, torch.get_num_threads() if torch else None)
         self._child = self._start_worker(first=True)
         self._ceilings: dict[str, Ceilings] = {}
-        self._wanted: tuple[Problem, Mapping[str, Family], TimingMethod] | None = None
+        self._wanted: Setup | None = None
         self._is_loaded = False
         self._binaries: set[str] = set()
         self.epoch = 0  # changes whenever the worker forgets its meters
@@ -48,19 +45,17 @@ class Supervisor:
             self._ceilings[dtype] = self._set_up("ceilings", dtype)
         return self._ceilings[dtype]
 
-    def load(
-        self, problem: Problem, families: Mapping[str, Family], timing: TimingMethod
-    ) -> Loading:
+    def load(self, setup: Setup) -> Loading:
         """Makes this the problem that calls are about, in this worker and in its successors."""
-        self._wanted = (problem, families, timing)
+        self._wanted = setup
         self.epoch += 1
-        loading = self._set_up("load", *self._wanted, self.ceilings(problem.dtype))
+        loading = self._set_up("load", setup, self.ceilings(setup.problem.dtype))
         self._is_loaded = not loading.refusal
         return loading
 
     def call(self, method: str, *arguments: object) -> Any:
         """Raises Rejected if the worker dies of it, and then starts another."""
-        if not self._is_loaded and self._wanted and (refusal := self.load(*self._wanted).refusal):
+        if not self._is_loaded and self._wanted and (refusal := self.load(self._wanted).refusal):
             raise Rejected("does_not_fit", refusal)
         try:
             return self._child.call(method, *arguments, timeout_s=_LAST_RESORT_S)

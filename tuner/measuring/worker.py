@@ -2,21 +2,18 @@
 
 import functools
 import re
-from collections.abc import Mapping
 
 import torch
 
 from tuner.backends import compiler_for, open_backend
-from tuner.core.problem import Problem
-from tuner.core.timing import TimingMethod
 from tuner.core.versions import own_versions
-from tuner.families.family import Family
 from tuner.host.readiness import device_warnings, require_ready
 from tuner.jit.check import Verdict
 from tuner.measuring import probes
 from tuner.measuring.loaded import LoadedProblem, OutOfRoom, need_bytes
-from tuner.measuring.messages import Built, Facts, Loading, Outcome, Served
+from tuner.measuring.messages import Built, Facts, Loading, Outcome, Served, Setup
 from tuner.measuring.timing import Meter, Watchdog
+from tuner.operations import libraries
 from tuner.store.hindrances import Hindrance
 from tuner.store.records import Ceilings
 
@@ -43,7 +40,8 @@ class Worker:
         on_gpu = device.vendor != "cpu"
         versions = {
             **own_versions(),
-            "torch": str(torch.__version__),
+            **{name: library.installed_version() for name, library in libraries().items()},
+            "torch": str(torch.__version__),  # only the module states its build, as in +cu130
             "compiler": compiler_for(device.vendor).version(),
             "driver": on_gpu and probes.driver_version(self._backend),
             "cuda": on_gpu and torch.version.cuda,
@@ -57,26 +55,18 @@ class Worker:
         # Where a 16-bit product is emulated, a kernel does better by converting to fp32.
         return Ceilings(self._copy_speed, max(self._product(dtype), self._product("fp32")))
 
-    def load(
-        self,
-        problem: Problem,
-        families: Mapping[str, Family],
-        timing: TimingMethod,
-        ceilings: Ceilings,
-    ) -> Loading:
+    def load(self, setup: Setup, ceilings: Ceilings) -> Loading:
         self.clear()
-        need, free = need_bytes(problem, self._backend), self._backend.free_bytes()
+        need, free = need_bytes(setup.problem, self._backend), self._backend.free_bytes()
         if need > free:
             return Loading(refusal=str(OutOfRoom(need, free)))
         try:
-            self._loaded = LoadedProblem(
-                self._backend, problem, families, timing, ceilings, self._awkward_verdicts
-            )
+            self._loaded = LoadedProblem(self._backend, setup, ceilings, self._awkward_verdicts)
         except torch.OutOfMemoryError:
             return Loading(
                 refusal=f"out of memory: it needs more than the {free / 1e9:.3g} GB free"
             )
-        return Loading(rivals=self._loaded.rivals, ceilings=ceilings)
+        return Loading(baselines=self._loaded.baselines, ceilings=ceilings)
 
     def clear(self) -> None:
         self._loaded = None

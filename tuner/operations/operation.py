@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from tuner.core.config import Config
 from tuner.core.dtypes import DType
 from tuner.core.problem import Problem, Variant
 from tuner.operations.operands import Operand
+from tuner.operations.outside import LibraryKernel
 
 if TYPE_CHECKING:
     from tuner.operations.expected import Reference
@@ -19,6 +21,11 @@ class Operation(ABC):
     read: tuple[Operand, ...]  # query, key, value and mask, and then any others
     written: tuple[Operand, ...]  # the first is the one whose error a trial reports
     arguments: type[ctypes.Structure]  # what its kernels receive
+    baselines: tuple[LibraryKernel, ...] = ()  # other people's kernels, which ours must beat
+
+    def baseline(self, kernel: str, config: Config) -> LibraryKernel | None:
+        """The one that a trial or a lookup entry names in this way, if there is one."""
+        return next((b for b in self.baselines if (b.name, b.config) == (kernel, config)), None)
 
     @abstractmethod
     def flops_per_score(self, problem: Problem) -> int: ...

@@ -8,7 +8,7 @@ from tuner.report.document import Block, Cell, Code, Fold, Highlight, Paragraph,
 from tuner.report.result import SHORT
 from tuner.report.subjects import Tuned
 from tuner.report.wording import counted, percent
-from tuner.store.records import TORCH, Candidate, Trial
+from tuner.store.records import Candidate, Trial
 
 UNCHECKED = "Correctness was not checked: the space has no check command."
 _LONGEST_REASON = 300
@@ -82,7 +82,7 @@ def _rejected(tuned: list[Tuned]) -> list[dict[str, Cell | str | None]]:
     shapes: dict[tuple[Candidate, str, str], list[int]] = defaultdict(list)
     for subject in tuned:
         for trial in (*subject.trials, *subject.final.contenders, *subject.final.neighbours):
-            if trial.status != "ok" and trial.kernel != TORCH:
+            if trial.status != "ok" and not trial.candidate.library:
                 shapes[trial.candidate, trial.status, trial.reason].append(subject.number)
     is_attention = any(subject.problem for subject in tuned)
     return [

@@ -33,7 +33,7 @@ def _attention(manifest: Manifest, shapes: list[Tuned]) -> Document:
 
 
 def _program(manifest: Manifest, tuned: list[Tuned]) -> Document:
-    untouched = Tuned(1, None, "", manifest.goal, (), Final(problem=""), finished=False)
+    untouched = Tuned(1, None, "", manifest.goal, (), Final(problem=""), finished=False, rivals="")
     subject, checked = tuned[0] if tuned else untouched, program.has_check(manifest)
     return Document(
         title=f"Tuning the program {subject.final.problem}".strip(),
@@ -85,5 +85,5 @@ def _cautions_of(subject: Tuned) -> Iterator[tuple[str, ...]]:
     elif subject.own is None:
         yield ("no config of ours passed",)
     if subject.baseline and not may_win(subject.baseline):
-        yield ("PyTorch's fastest back end missed the tolerance, so it could not win",)
+        yield (f"{subject.rivals}'s fastest back end missed the tolerance, so it could not win",)
     yield from ((note,) for note in final.notes)

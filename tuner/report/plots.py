@@ -72,7 +72,7 @@ def _steps(axes: Axes, line: pd.Series, **style: object) -> None:
 def _one_search(subject: Tuned) -> Figure:
     values, baseline = _values(subject).dropna(), subject.baseline
     legend = [(PALETTE[0], "best so far"), (GREY, "one trial")]
-    legend += [(PALETTE[1], "PyTorch" if subject.problem else "the start")] if baseline else []
+    legend += [(PALETTE[1], subject.rivals if subject.problem else "the start")] if baseline else []
 
     def draw(axes: Axes) -> None:
         shown = values.iloc[:: 1 + len(values) // 400]  # each point costs the file 100 bytes
@@ -181,7 +181,7 @@ def _speed_up(
         logarithmic(axes.xaxis, 2, 1, functools.partial(_short, thousand=1024))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}{TIMES}"))
 
-    rival = "PyTorch's fastest back end" if fused else "unfused attention"
+    rival = f"{tuned[0].rivals}'s fastest back end" if fused else "unfused attention"
     caption = f"Our best config against {rival}, which wins below the line."
     kinds = sorted({causal for _, causal, _ in spots})
     legend = [(PALETTE[causal], "causal" if causal else "not causal") for causal in kinds]

@@ -10,7 +10,7 @@ from tuner.report import wording
 from tuner.report.document import Block, Cell, Code, Fold, Highlight, Paragraph, Table, table
 from tuner.report.subjects import Tuned
 from tuner.report.wording import MICROSECONDS, counted, digits, kernel_name, ratio
-from tuner.store.records import TORCH, Contender
+from tuner.store.records import Contender
 
 SHORT = 8  # with more shapes than this, tables of detail start folded
 _SUSTAINED = (
@@ -18,11 +18,6 @@ _SUSTAINED = (
     "can keep up. The column short samples has it with all at one clock, which favours the kernel "
     "that draws more power; the default config and unfused attention are compared in that way."
 )
-_RIVALS = {
-    "PyTorch": "PyTorch's fastest back end",
-    "default": "the default config",
-    "unfused": "unfused attention",
-}
 
 
 def speed_ups(shapes: list[Tuned]) -> pd.DataFrame:
@@ -33,33 +28,34 @@ def speed_ups(shapes: list[Tuned]) -> pd.DataFrame:
         for s in shapes
         if s.problem and s.winner
     ]
-    frame = pd.DataFrame(rows, columns=["causal", "group", *_RIVALS])
-    return frame.astype({"causal": bool} | dict.fromkeys(_RIVALS, float))
+    frame = pd.DataFrame(rows, columns=["causal", "group", *_labels(shapes)])
+    return frame.astype({"causal": bool} | dict.fromkeys(_labels(shapes), float))
 
 
 def answer(shapes: list[Tuned]) -> str:
     winners = [s.winner for s in shapes if s.winner]
     if not winners:
         return "Nothing was tuned: no shape has a winner."
-    if all(winner.kernel == TORCH for winner in winners):
+    rivals = shapes[0].rivals
+    if all(winner.candidate.library for winner in winners):
         behind = [share for s in shapes if (share := s.speed_up(s.own, s.winner))]
         mean = " (geometric mean)" * (len(behind) > 1)
         best = f" Our best ran at {ratio(_average(behind))} its speed{mean}." if behind else ""
         if not any(s.own for s in shapes):
-            return "PyTorch stays: no config of ours passed the check."
-        return f"PyTorch stays: no kernel of ours beat it by more than the noise floor.{best}"
+            return f"{rivals} stays: no config of ours passed the check."
+        return f"{rivals} stays: no kernel of ours beat it by more than the noise floor.{best}"
     frame, sentences = speed_ups(shapes), []
-    for name in [name for name in ("PyTorch", "unfused") if frame[name].notna().any()][:1]:
+    for name in [name for name in (rivals, "unfused") if frame[name].notna().any()][:1]:
         found = frame[name].dropna()
         subject = "The winner runs" if len(winners) == 1 else "The winners run"
         spread = (
             f" (geometric mean of {len(found)} shapes, "
             f"from {ratio(found.min())} to {ratio(found.max())})"
         )
-        speed = f"at {ratio(_average(found))} the speed of {_RIVALS[name]}"
+        speed = f"at {ratio(_average(found))} the speed of {_labels(shapes)[name]}"
         sentences.append(f"{subject} {speed}{spread * (len(found) > 1)}.")
-    ours = sum(winner.kernel != TORCH for winner in winners)
-    rest = f", and PyTorch keeps {len(winners) - ours}" * (ours < len(winners))
+    ours = sum(not winner.candidate.library for winner in winners)
+    rest = f", and {rivals} keeps {len(winners) - ours}" * (ours < len(winners))
     rest += f"; {len(shapes) - len(winners)} had no winner" * (len(winners) < len(shapes))
     sentences.append(f"Tuned kernels win {ours} of {counted(len(shapes), 'shape')}{rest}.")
     return " ".join(sentences)
@@ -69,7 +65,7 @@ def highlights(shapes: list[Tuned]) -> list[Highlight]:
     frame = speed_ups(shapes)
     return [
         Highlight(ratio(_average(frame[name].dropna())), f"against {label}")
-        for name, label in _RIVALS.items()
+        for name, label in _labels(shapes).items()
         if frame[name].notna().any()
     ]
 
@@ -79,15 +75,15 @@ def blocks(shapes: list[Tuned]) -> Iterator[Block]:
     longest = max((s.speed_up(s.winner, s.baseline) or 0 for s in won), default=0)
     is_short = len(shapes) <= SHORT
     title = "Average speed-up (geometric mean), with the least and the greatest"
-    summary = [Fold(title, (_summary(speed_ups(shapes)),), is_open=True)] if len(won) > 1 else []
+    summary = [Fold(title, (_summary(shapes),), is_open=True)] if len(won) > 1 else []
     times = table((_times(s, longest) for s in shapes), ("group", "winner"))
     if not won:
         yield times
         return
     legend = Paragraph(
         f"Times are in {MICROSECONDS} a call, with the winner's 95% interval. The speed-up is over "
-        "PyTorch's fastest fused back end. A shape reads: batch, heads/KV heads, query length, "
-        "key length, head size." + _SUSTAINED * any(map(_on_short_samples, won))
+        f"{shapes[0].rivals}'s fastest fused back end. A shape reads: batch, heads/KV heads, "
+        "query length, key length, head size." + _SUSTAINED * any(map(_on_short_samples, won))
     )
     if is_short:
         yield times
@@ -122,8 +118,17 @@ def sample_statistics(contender: Contender) -> dict[str, str]:
     )
 
 
+def _labels(shapes: list[Tuned]) -> dict[str, str]:
+    """For the heading of each of `_rivals`, what a sentence calls it."""
+    return {
+        shapes[0].rivals: f"{shapes[0].rivals}'s fastest back end",
+        "default": "the default config",
+        "unfused": "unfused attention",
+    }
+
+
 def _rivals(shape: Tuned) -> dict[str, Contender | None]:
-    return {"PyTorch": shape.baseline, "default": shape.default, "unfused": shape.unfused}
+    return {shape.rivals: shape.baseline, "default": shape.default, "unfused": shape.unfused}
 
 
 def _on_short_samples(shape: Tuned) -> float | None:
@@ -147,13 +152,13 @@ def _times(shape: Tuned, longest: float) -> dict[str, Cell | str | None]:
     if winner is None:
         why = "skipped" if shape.final.skipped else "none" if shape.finished else "unfinished"
         return row | {"winner": Cell(why, tone="bad")}
-    backend = str(baseline.config.get("backend", "")) if baseline else ""
+    backend = baseline.candidate.backend if baseline else ""
     return row | {
         "winner": kernel_name(winner),
         "speed-up": _speed_up(shape, winner, longest),
         "short samples": ratio(short) if (short := _on_short_samples(shape)) else None,
         f"time ({MICROSECONDS})": Cell(wording.amount(winner), wording.reach(winner), "strong"),
-        "PyTorch": _time(baseline, backend),
+        shape.rivals: _time(baseline, backend),
         "default": _time(shape.default),
         "unfused": _time(shape.unfused),
         "our best": _time(own) if own and own is not winner else None,
@@ -177,14 +182,15 @@ def _speed_up(shape: Tuned, winner: Contender, longest: float) -> Cell | None:
     return Cell(ratio(found), "" if winner is baseline else "(noise)", "quiet", found / longest)
 
 
-def _summary(frame: pd.DataFrame) -> Table:
+def _summary(shapes: list[Tuned]) -> Table:
+    frame = speed_ups(shapes)
     parts = [("all", frame), ("causal", frame[frame.causal]), ("not causal", frame[~frame.causal])]
     named = frame[frame.group != ""]
     groups = named.groupby("group", sort=False)
     parts += [(Code(name), part) for name, part in groups if 1 < len(part) < len(frame)]
     rows = [
         {"shapes": name, "count": str(len(part))}
-        | {f"over {rival}": _spread(part[rival].dropna()) for rival in _RIVALS}
+        | {f"over {rival}": _spread(part[rival].dropna()) for rival in _labels(shapes)}
         for name, part in parts
         if len(part)
     ]
@@ -207,7 +213,7 @@ def _throughput(shape: Tuned) -> dict[str, Cell | str | None]:
         "GB/s": digits(moved_bytes(problem) / seconds / 1e9),
         "tokens/s": wording.prefixed(problem.batch * problem.q_len / seconds),
         "peak memory": _memory(shape.winner),
-        "of PyTorch": _memory(shape.baseline),
+        f"of {shape.rivals}": _memory(shape.baseline),
         "of unfused": _memory(shape.unfused),
     }
 
@@ -221,7 +227,7 @@ def _memory(contender: Contender | None) -> Cell | str | None:
 
 
 def _config(shape: Tuned, own: Contender) -> dict[str, Cell | str]:
-    kernel = Cell(kernel_name(own), "" if own is shape.winner else "(PyTorch won)")
+    kernel = Cell(kernel_name(own), "" if own is shape.winner else f"({shape.rivals} won)")
     return shape.label | {"kernel": kernel, "config": Code(own.config)}
 
 

@@ -9,7 +9,7 @@ from tuner.core.problem import Problem
 from tuner.core.text import printable
 from tuner.report.document import Cell, Code
 from tuner.search.statistics import is_gain
-from tuner.store.records import Contender, Final, Goal, Role, Trial
+from tuner.store.records import Contender, Final, Goal, Role, Trial, rivals_title
 from tuner.store.run import Run
 
 
@@ -22,6 +22,7 @@ class Tuned:
     trials: tuple[Trial, ...]
     final: Final  # an empty one if the run ended first
     finished: bool
+    rivals: str  # whose kernels the run's baselines are, such as "PyTorch"
 
     @property
     def title(self) -> str:
@@ -92,6 +93,7 @@ def subjects(run: Run) -> list[Tuned]:
         for contender in (*final.contenders, *final.neighbours):
             _check_metric(contender, *contender.samples, *(contender.interval or ()))
     rows = {row.problem.as_shape(): row for row in run.manifest.workload}
+    rivals = rivals_title(run.finals)
     return [
         Tuned(
             number,
@@ -101,6 +103,7 @@ def subjects(run: Run) -> list[Tuned]:
             tuple(trials[name]),
             finals.get(name, Final(problem=name)),
             name in finals,
+            rivals,
         )
         for number, name in enumerate(rows or trials | finals, 1)
     ]

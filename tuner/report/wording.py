@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tuner.report.document import Code
-from tuner.store.records import TORCH, Contender, Trial
+from tuner.store.records import Contender, Trial
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 MICROSECONDS = "\N{MICRO SIGN}s"
@@ -70,8 +70,8 @@ def numbered(numbers: Sequence[int]) -> str:
 
 
 def kernel_name(trial: Trial) -> str:
-    if trial.kernel == TORCH:
-        return f"PyTorch {trial.config.get('backend', '')}"
+    if library := trial.candidate.library:
+        return f"{library.title} {trial.candidate.backend}"
     return Code(trial.kernel)
 
 

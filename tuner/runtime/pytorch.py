@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from tuner.jit.baselines import FUSED, baseline
 from tuner.jit.kernel import Attend
+from tuner.operations import operation_of
+from tuner.operations.forward.baselines import FLASH, needs_flash
 from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs
 from tuner.runtime import back_ends, fallback, modes
 from tuner.runtime.call import Call
@@ -27,8 +28,8 @@ def usual(call: Call, inputs: Inputs) -> Attend | None:
     grouped = problem.heads != problem.kv_heads
     attend = fallback.one_call(call, grouped)
     if attend is None:
-        by_flash = _flash_knows_band(inputs) and back_ends.may_choose("flash")
-        return baseline("flash", inputs) if by_flash else None
+        by_flash = needs_flash(inputs) and back_ends.may_choose(FLASH.backend)
+        return FLASH.bind(inputs) if by_flash else None
     causal = problem.band[1] < problem.kv_len - 1
     chosen = _choice(inputs.usual, causal, grouped)
     if chosen == SDPBackend.CUDNN_ATTENTION.value and problem.mask == "bool":
@@ -38,8 +39,11 @@ def usual(call: Call, inputs: Inputs) -> Attend | None:
 
 def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
     """The back end that won a lookup entry."""
-    name, problem = match.entry.config.get("backend"), inputs.problem
-    if name not in FUSED or not (back_ends.may_choose(name) and _within_reach(call, inputs)):
+    problem = inputs.problem
+    kernel = operation_of(problem).baseline(match.entry.kernel, match.entry.config)
+    if kernel is None or not kernel.fused:
+        return None
+    if not (back_ends.may_choose(name := kernel.backend) and _within_reach(call, inputs)):
         return None
     # cuDNN builds a plan for each new length, which a growing cache would pay for at every token.
     growing = match.source != "exact" and problem.q_len < problem.kv_len
@@ -47,10 +51,10 @@ def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
         return None
     first, last = problem.band
     plain_band = first <= 1 - problem.q_len and (last == 0 or last >= problem.kv_len - 1)
-    if plain_band or (name == "flash" and _flash_knows_band(inputs)):
-        return baseline(name, inputs)
+    if plain_band or (kernel is FLASH and needs_flash(inputs)):
+        return kernel.bind(inputs)
     # A dense mask is affordable for each tuned size, but not for every size that is near one.
-    if match.source != "exact" or (attend := baseline(name, inputs)) is None:
+    if match.source != "exact" or (attend := kernel.bind(inputs)) is None:
         return None
     key = (name, problem, inputs.scale, inputs.query.device)
     if modes.capturing(inputs.query.device):  # a mask made now is filled only by this graph
@@ -109,11 +113,3 @@ def _within_reach(call: Call, inputs: Inputs) -> bool:
         return True
     aligned = all(t is None or t.data_ptr() % ALIGNMENT_BYTES == 0 for t in inputs.tensors)
     return aligned and max(problem.batch, problem.heads) <= fallback.MAX_GRID
-
-
-def _flash_knows_band(inputs: Inputs) -> bool:
-    """On a GPU, FlashAttention's own operator puts the diagonal at the bottom right."""
-    problem = inputs.problem
-    shift = problem.kv_len - problem.q_len
-    causal = shift > 0 and problem.band == (-problem.q_len, shift)
-    return causal and problem.mask == "none" and inputs.query.is_cuda

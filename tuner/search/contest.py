@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ _TOO_NOISY = 0.15  # a noise floor above this hides most of what tuning gains
 
 
 class Contest:
-    """Call `survey` if there are rivals, then `screening.run`, and then `decide`."""
+    """Call `measure_outside` if there are rivals, then `screening.run`, and then `decide`."""
 
     def __init__(
         self,
@@ -48,17 +48,19 @@ class Contest:
         )
         self._unlogged: dict[Candidate, Trial] = {}
         self._failed: dict[Candidate, Trial] = {}  # after passing their trials
-        self._outsiders: list[Contender] = []
+        self._outside: list[Contender] = []
         self._rivals: Sequence[Candidate] | None = None
 
-    def survey(self, rivals: Sequence[Candidate], unfused: Candidate) -> Contender | None:
-        """Measures other people's kernels briefly, and returns the fastest rival: the baseline."""
-        self._rivals = rivals
-        entered = [enter(self._trial(rival), "rival") for rival in rivals]
-        entered.append(enter(self._trial(unfused), "unfused"))
+    def measure_outside(self, outside: Mapping[Candidate, Role]) -> Contender | None:
+        """Measures other people's kernels briefly, and returns the baseline.
+
+        That is the fastest of those whose role is `rival`. The rest are only for comparison.
+        """
+        self._rivals = [candidate for candidate, role in outside.items() if role == "rival"]
+        entered = [enter(self._trial(candidate), role) for candidate, role in outside.items()]
         brief = replace(self._effort, rounds=(_SIDE_ROUNDS, _SIDE_ROUNDS), warm_rounds=0)
         measured = measure_in_rounds(self._subject, entered, brief, deadline=0, twin=False)
-        self._outsiders = list(measured.contenders)
+        self._outside = list(measured.contenders)
         return next(iter(self._rivals_in_reach()), None)
 
     def decide(self, deadline: float) -> Final:
@@ -125,7 +127,7 @@ class Contest:
         started = default is not None and contenders[default].status == "ok"
         return Final(
             problem=self._subject.name,
-            contenders=(*contenders, *(c for c in self._outsiders if c.candidate not in names)),
+            contenders=(*contenders, *(c for c in self._outside if c.candidate not in names)),
             winner=winner,
             own=own,
             baseline=default if started and self._rivals is None else rival,
@@ -238,9 +240,11 @@ class Contest:
         return self._unlogged[candidate]
 
     def _rivals_in_reach(self) -> list[Contender]:
-        timed = [c for c in self._outsiders if c.status == "ok" and "rival" in c.roles]
+        timed = [c for c in self._outside if c.status == "ok" and "rival" in c.roles]
         ranked = sorted(timed, key=self.screening.cost)
-        return ranked[: len(self._within_reach(ranked))]
+        # One that misses the tolerance cannot win, so it must not push out one that can.
+        first = next((place for place, rival in enumerate(ranked) if may_win(rival)), 0)
+        return ranked[: first + len(self._within_reach(ranked[first:]))]
 
     def _within_reach(self, ranked: Sequence[Trial]) -> list[Trial]:
         costs = [self.screening.cost(trial) for trial in ranked]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tuner.search.effort import FULL, Effort
 from tuner.search.statistics import estimate, is_gain, noise_floor
 from tuner.search.subject import Rejected, Subject
-from tuner.store.records import Candidate, Contender, Goal, Role, Trial
+from tuner.store.records import ROLES_THAT_NEVER_WIN, Candidate, Contender, Goal, Role, Trial
 
 _ROUNDS_TO_PLAN = 1.5  # times the fewest: samples are sized so that this many fit the time left
 _SLOW_FINAL_S = 10.0  # a late final that has taken so long may end after fewer rounds
@@ -107,7 +107,7 @@ def choose(
 
 def may_win(contender: Contender) -> bool:
     """A rival that misses the tolerance is still timed, as the baseline, but it cannot win."""
-    if contender.status != "ok" or {"twin", "unfused"} & set(contender.roles):
+    if contender.status != "ok" or ROLES_THAT_NEVER_WIN.intersection(contender.roles):
         return False
     if contender.tolerance is None:
         return True

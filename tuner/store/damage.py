@@ -11,7 +11,7 @@ from tuner.core.errors import unknown
 from tuner.core.limits import LARGEST_FIGURE, SMALLEST_FIGURE
 from tuner.core.problem import Problem
 from tuner.store.entries import AnyEntry, Baseline, Choice, Entry, ProgramEntry
-from tuner.store.records import TORCH, Contender, Final, Manifest, Trial
+from tuner.store.records import Contender, Final, Manifest, Trial
 
 # By vendor, the patterns of `arch` and the choices of `matrix_units`.
 _ARCHS = {
@@ -82,8 +82,8 @@ def check_record(record: Manifest | Trial | Final) -> None:
 
 
 def _check_trial(trial: Trial) -> None:
-    if trial.kernel == TORCH and "backend" not in trial.config:
-        raise ValueError("a config of PyTorch's must name its backend")
+    if (library := trial.candidate.library) and not trial.candidate.backend:
+        raise ValueError(f"a config of {library.title}'s must name its backend")
     times = [trial.time_us]
     if isinstance(trial, Contender):
         if len(trial.samples) == 1:

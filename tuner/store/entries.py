@@ -1,30 +1,35 @@
 """What a lookup file holds: for one model of device, the winner of each problem and program."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
-from tuner.store.records import Goal
+from tuner.operations.outside import PYTORCH
+from tuner.store.records import Candidate, Contender, Goal
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
     """A kernel, and what a final measured of it."""
 
-    kernel: str  # a family's name, or "torch" with the config {"backend": name}
+    kernel: str  # a family's name, or a library's with the config {"backend": name}
     config: Config
     time_us: float
     interval_us: tuple[float, float]
     error: float
     tolerance: float
-    source_hash: str  # empty for PyTorch
-    compiler: str  # for PyTorch, its version
-    # These two are empty for PyTorch, and in the entries that release 0.1 wrote.
+    source_hash: str  # empty for a library
+    compiler: str  # for a library, its version
+    # These two are empty for a library, and in the entries that release 0.1 wrote.
     binary_digest: str = ""
     plan_digest: str = ""
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.kernel, self.config)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,16 @@ class Baseline:
     backend: str
     time_us: float
 
+    @classmethod
+    def of(cls, rival: Contender) -> Self | None:
+        """None for another library's kernel, which readers of the file would take for PyTorch's."""
+        candidate = rival.candidate
+        return cls(candidate.backend, rival.value) if candidate.library == PYTORCH else None
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(PYTORCH.name, Config(backend=self.backend))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Entry(Choice):
@@ -42,7 +57,7 @@ class Entry(Choice):
     problem: Problem
     baseline: Baseline | None = None
     run: str
-    own: Choice | None = None  # the best of our kernels, where PyTorch won
+    own: Choice | None = None  # the best of our kernels, where a library won
     timing: TimingMethod = TimingMethod.BACK_TO_BACK
     noisy: bool = False  # it was chosen on a busy machine, so its times prove little
 

@@ -1,5 +1,6 @@
 """What a run folder holds. A report is built from these alone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
@@ -8,9 +9,9 @@ from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row
+from tuner.operations import libraries
+from tuner.operations.outside import PYTORCH, Library
 from tuner.store.hindrances import Hindrance
-
-TORCH = "torch"  # the `kernel` of PyTorch's back ends, whose config is {"backend": name}
 
 Goal = Literal["min", "max"]
 Status = Literal[
@@ -20,13 +21,14 @@ Role = Literal[
     "best",  # one of the search's best few
     "default",  # the space's starting point
     "incumbent",  # what the lookup file held before
-    "rival",  # one of PyTorch's fused back ends
+    "rival",  # a library's fused kernel, such as one of PyTorch's back ends
     "unfused",  # measured for comparison; never wins
     "twin",  # a second entry of another contender, which shows the noise; never wins
     "sustained",  # another contender again, on samples long enough for a card's power limit
     "winner",  # among neighbours, the config that they differ from
     "neighbour",  # the winner with one value changed
 ]
+ROLES_THAT_NEVER_WIN: frozenset[Role] = frozenset({"unfused", "twin"})
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,24 @@ class Candidate:
     kernel: str
     config: Config
 
+    @property
+    def library(self) -> Library | None:
+        """Whose kernel it is; None for ours and for a user's."""
+        return libraries().get(self.kernel)
+
+    @property
+    def backend(self) -> str:
+        """Which of its library's kernels it is. Empty if it has no library, or names none."""
+        name = self.config.get("backend") if len(self.config) == 1 and self.library else None
+        return name if isinstance(name, str) else ""
+
+    @property
+    def short_name(self) -> str:
+        """Such as `mma` or `torch cudnn`."""
+        return f"{self.kernel} {self.backend}" if self.backend else self.kernel
+
     def __str__(self) -> str:
-        return f"{self.kernel} {self.config['backend'] if self.kernel == TORCH else self.config}"
+        return f"{self.kernel} {self.backend or self.config}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +127,7 @@ class Final:
     contenders: tuple[Contender, ...] = ()
     winner: int | None = None
     own: int | None = None  # the choice among our configs
-    baseline: int | None = None  # PyTorch's fastest fused back end; of a program, its start
+    baseline: int | None = None  # the fastest rival; of a program, its start
     noise: float | None = None  # how far the twins may differ, as a fraction
     noisy: bool = False  # the machine was too busy for the samples alone to choose the winner
     # The baseline's time over `own`'s at sustained power; measured only at the power limit.
@@ -138,6 +156,13 @@ class Final:
         if "sustained" not in contender.roles:
             return contender
         return next(c for c in self.contenders if c.candidate == contender.candidate)
+
+
+def rivals_title(finals: Iterable[Final]) -> str:
+    """What a table calls the baselines of these finals, such as "PyTorch"."""
+    shown = (final.at(place) for final in finals for place in (final.baseline, final.winner))
+    titles = {library.title for c in shown if c and (library := c.candidate.library)}
+    return " or ".join(sorted(titles)) or PYTORCH.title
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from tuner.jobs.lookups.places import Complain, is_folder, local_devices, named_
 from tuner.jobs.lookups.standing import Judge
 from tuner.store.files import replace_atomically, writing
 from tuner.store.lookup import Choice, Entry
-from tuner.store.records import TORCH
 from tuner.store.released import is_released
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
@@ -105,7 +104,7 @@ def _rows(
                 omitted.append(Omission(file.path, entry.problem.as_shape(), found.reason))
                 complain(f"{file.path}: leaving out {_name(choice, entry)}: {found.reason}")
             if usable:
-                own = next((choice for choice in usable if choice.kernel != TORCH), None)
+                own = next((c for c in usable if not c.candidate.library), None)
                 yield Row(number, device, entry.problem, usable[0], own)
         if stale:
             complain(

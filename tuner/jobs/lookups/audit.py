@@ -16,7 +16,7 @@ from tuner.operations.floor import floor_us
 from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
 from tuner.store.lookup import Choice, Entry, read_lookup
-from tuner.store.records import TORCH, Candidate, Ceilings, Contender, Final, Manifest
+from tuner.store.records import Ceilings, Contender, Final, Manifest
 from tuner.store.run import read_run
 from tuner.store.tiers import LookupFile
 
@@ -155,7 +155,7 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
         yield "another contender of its final is faster by more than the noise"
     if entry.baseline is None:
         return
-    if rival is None or rival.config.get("backend") != entry.baseline.backend:
+    if rival is None or rival.candidate != entry.baseline.candidate:
         yield f"{entry.baseline.backend} is not the baseline of its final"
     else:
         yield from (f"baseline: {fault}" for fault in _time_faults(entry.baseline.time_us, rival))
@@ -183,7 +183,7 @@ def _is_unbeaten(holder: Contender, others: Sequence[Contender], noise: float | 
 
 
 def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest) -> Iterator[str]:
-    if chosen is None or chosen.candidate != Candidate(choice.kernel, choice.config):
+    if chosen is None or chosen.candidate != choice.candidate:
         other = f"{chosen.kernel} {chosen.config}" if chosen else "nothing"
         yield f"its final chose {other}, not this config"
         return
@@ -193,7 +193,8 @@ def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest)
         yield "error and tolerance are not those of its final"
     hashes = {space.kernel: space.source_hash for space in manifest.spaces}
     # An incumbent competes even where `--kernel` keeps its family out of the manifest.
-    exempt = choice.kernel == TORCH or ("incumbent" in chosen.roles and choice.kernel not in hashes)
+    is_unlisted = "incumbent" in chosen.roles and choice.kernel not in hashes
+    exempt = choice.candidate.library or is_unlisted
     if not exempt and hashes.get(choice.kernel) != choice.source_hash:
         yield "source_hash is not that of its run"
     for name in ("binary_digest", "plan_digest"):  # runs of release 0.1 have neither

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +17,11 @@ from tuner.families import built_ins
 from tuner.families.family import Family, Refusal
 from tuner.jit.build import Builder, binary_key
 from tuner.jobs.lookups.places import Complain, run_folder
+from tuner.operations import libraries
 from tuner.store import digests
 from tuner.store.cache import load_binary
 from tuner.store.entries import Choice, Entry
-from tuner.store.records import TORCH, Candidate
+from tuner.store.records import Candidate
 from tuner.store.run import read_finals
 from tuner.store.tiers import LookupFile
 
@@ -95,10 +95,10 @@ class Judge:
 
     def _standing(self, choice: Choice, entry: Entry, file: LookupFile) -> Standing | _Comparison:
         problem, device = entry.problem, file.lookup.device
-        if choice.kernel == TORCH:
-            if list(choice.config) != ["backend"] or not isinstance(choice.config["backend"], str):
+        if choice.candidate.library:
+            if not choice.candidate.backend:
                 return Standing("skipped", "its config does not name a back end")
-            return self._by_compiler(choice, TORCH)
+            return self._by_compiler(choice, choice.kernel)
         if (family := self._families.get(choice.kernel)) is None:
             return _FOREIGN
         if isinstance(config := family.resolve(choice.config, problem, device), Refusal):
@@ -128,7 +128,7 @@ class Judge:
         if choice.binary_digest and choice.plan_digest:
             return lambda binary: digests.binary_digest(binary) == choice.binary_digest
         folder = run_folder(lookup, entry.run)
-        key = entry.problem.as_shape(), Candidate(choice.kernel, choice.config)
+        key = entry.problem.as_shape(), choice.candidate
         if timed := folder and self._fingerprints(folder).get(key):
             return lambda binary: digests.fingerprint(choice.kernel, binary, plan) == timed
         return None
@@ -175,11 +175,11 @@ def _fingerprints(run: Path) -> dict[tuple[str, Candidate], str]:
 
 @functools.cache
 def _installed(maker: str) -> str | None:
+    if library := libraries().get(maker):
+        return library.installed_version()
     try:
-        if maker == TORCH:
-            return importlib.metadata.version("torch")
         return anonymous(compiler_for(maker).version(), paths_only=True) or None
-    except (TunerError, importlib.metadata.PackageNotFoundError):
+    except TunerError:
         return None
 
 

@@ -16,7 +16,8 @@ from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.space import Space
 from tuner.core.target import blaming, contradiction, target_table
 from tuner.jobs.program.matching import Pattern
-from tuner.store.records import TORCH, Goal
+from tuner.operations import libraries
+from tuner.store.records import Goal
 
 Step = Literal["build", "check", "run"]
 
@@ -41,7 +42,7 @@ class Recipe:
     @property
     def name(self) -> str:
         stem = os.fsencode(self.space.path.stem).decode(errors="replace")  # in any locale
-        return "program" if stem == TORCH else stem
+        return "program" if stem in libraries() else stem
 
     @property
     def folder(self) -> Path:

@@ -9,12 +9,13 @@ from tuner.core.config import Config
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
+from tuner.operations import OPERATIONS
 from tuner.report.subjects import subjects
 from tuner.search.effort import FULL, QUICK
 from tuner.search.final import may_win
 from tuner.store.hindrances import Hindrance, from_released_notes
 from tuner.store.lookup import Choice, Entry
-from tuner.store.records import TORCH, Candidate, Contender, Final, Goal
+from tuner.store.records import Candidate, Contender, Final, Goal
 from tuner.store.run import Run
 
 ClaimStatus = Literal["holds", "better", "slower", "wrong", "failed", "not comparable", "skipped"]
@@ -128,9 +129,9 @@ def entry_claims(entry: Entry, known: Claim | None = None) -> Iterator[Claim]:
     known = known if known and known.timing is entry.timing else None
     baseline = known.stated.baseline if known else None
     if entry.baseline:
-        config = Config(backend=entry.baseline.backend)
+        rival = entry.baseline.candidate
         reach = (baseline or Figure.of(entry)).reach
-        baseline = Figure(TORCH, config, entry.baseline.time_us, reach)
+        baseline = Figure(rival.kernel, rival.config, entry.baseline.time_us, reach)
     # A run that timed behind a kernel took long samples whenever its card was at the power limit.
     long_samples = None
     if entry.timing is TimingMethod.BEHIND_KERNEL and entry.baseline:
@@ -159,7 +160,7 @@ def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[Cla
         return "holds", "it passes the check; with no baseline, its speed is not judged"
     if now is None:
         return "not comparable", "it passes the check, but its baseline does not run here"
-    if claimed.baseline and claimed.baseline.config.get("backend") == "unfused":
+    if claimed.baseline and _is_unfused(claimed.baseline.candidate):
         margin = max(margin, WIDE_MARGIN)
     figures = (claimed.ours, claimed.baseline, measured.ours, measured.baseline)
     allowed = (1 + margin) * (1 + math.hypot(*(figure.reach for figure in figures if figure)))
@@ -169,3 +170,8 @@ def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[Cla
             f"its ratio is {1 - now / then:.0%} lower; {1 - 1 / allowed:.0%} is allowed",
         )
     return "better" if now > then * allowed else "holds", ""
+
+
+def _is_unfused(candidate: Candidate) -> bool:
+    named = (o.baseline(candidate.kernel, candidate.config) for o in OPERATIONS.values())
+    return any(kernel and not kernel.fused for kernel in named)

@@ -12,7 +12,6 @@ from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
 from tuner.jobs.reproduce.claims import Claim, entry_claims, run_claims
 from tuner.store.lookup import read_lookup
-from tuner.store.records import TORCH
 from tuner.store.run import MANIFEST, read_run
 
 
@@ -95,6 +94,6 @@ def _of_lookup(path: Path) -> Original:
     return Original(
         tuple(c for e in lookup.entries for c in entry_claims(e, evidence(e.run).get(e.problem))),
         lookup.device,
-        tuple(("torch" if c.kernel == TORCH else "compiler", c.compiler) for c in choices),
+        tuple((c.kernel if c.candidate.library else "compiler", c.compiler) for c in choices),
         tuple((choice.kernel, choice.source_hash) for choice in choices),
     )

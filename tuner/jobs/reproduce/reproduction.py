@@ -27,10 +27,11 @@ from tuner.jobs.reproduce.claims import FAILING, Claim, ClaimStatus, Comparison,
 from tuner.jobs.reproduce.originals import Difference, Original, read_original
 from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
+from tuner.operations import libraries
 from tuner.search.effort import QUICK, Effort
 from tuner.search.final import enter, measure_in_rounds, measure_sustained
 from tuner.search.subject import Subject
-from tuner.store.records import TORCH, Candidate, Contender
+from tuner.store.records import Candidate, Contender
 
 _ROUNDS_S = 1.5  # for the short samples of one attempt
 _ATTEMPTS = 3  # a claim is slower only if it is so every time
@@ -76,7 +77,7 @@ def reproduce(
     families = built_ins()
     families |= {family.name: family for family in map(read_kernel, spaces)}
     kernels = {claim.stated.ours.kernel for claim in original.claims}
-    if kernels.isdisjoint((TORCH, *families)):
+    if kernels.isdisjoint((*libraries(), *families)):
         raise UsageError(f"{path} is of a user's kernel; {_pass_the_space(min(kernels))}")
     with Supervisor(
         device_name or ("cpu" if original.device.vendor == "cpu" else None)
@@ -142,10 +143,11 @@ def _completed(claim: Claim, families: Mapping[str, Family]) -> Claim:
 def _refusal(claim: Claim, families: Mapping[str, Family], device: Device) -> Finding | None:
     assert claim.problem
     ours, baseline = claim.stated.ours, claim.stated.baseline
-    theirs = [figure for figure in (baseline, ours if ours.kernel == TORCH else None) if figure]
-    if any(figure.kernel != TORCH or list(figure.config) != ["backend"] for figure in theirs):
-        return _finding(claim, "failed", "it does not name one of PyTorch's back ends")
-    if ours.kernel == TORCH:
+    library = ours.candidate.library
+    if (baseline and not baseline.candidate.backend) or (library and not ours.candidate.backend):
+        owners = " or ".join(f"{known.title}'s" for known in libraries().values())
+        return _finding(claim, "failed", f"it does not name one of {owners} back ends")
+    if library:
         return None
     if ours.kernel not in families:
         return _finding(claim, "skipped", _pass_the_space(ours.kernel))

@@ -29,10 +29,11 @@ from tuner.jobs.tune.task import Task, Tuning
 from tuner.jobs.tune.user_kernels import checked_user_kernels
 from tuner.measuring.messages import Facts
 from tuner.measuring.supervisor import Supervisor
+from tuner.operations import libraries
 from tuner.search.effort import START_UP_S, default_budget_s, shares
 from tuner.store.lookup import Entry, Lookup
 from tuner.store.publishing import with_hidden_values
-from tuner.store.records import TORCH, Candidate, Final, Manifest, SpaceRecord, Trial
+from tuner.store.records import Candidate, Final, Manifest, SpaceRecord, Trial
 from tuner.store.run import RunWriter
 from tuner.store.tiers import LookupFile, Tiers
 
@@ -217,21 +218,22 @@ class Campaign:
                 self._hints.note(problem, own.candidate)
             hidden = with_hidden_values(final, self._aliases)
             entry = entry_of(hidden, problem, self.manifest, self._families)
-            # Where no config passed, PyTorch has beaten nothing, and would hide a nearest entry.
+            # Where no config passed, a library has beaten nothing, and would hide a nearest entry.
             if entry and (own or problem in self._entries):
                 entries.append(entry)
         self._publisher.add(*entries)
 
     def _is_known(self, candidate: Candidate) -> bool:
         if (family := self._families.get(candidate.kernel)) is None:
-            return candidate.kernel == TORCH
+            return candidate.library is not None
         config = candidate.config
         return config.keys() == family.parameters.keys() and not family.value_refusal(config)
 
     def _unsearched_neighbour(self, problem: Problem) -> Entry | None:
         """What serves the problem today as `nearest`, if `--kernel` has left its family out."""
         match = next(self._tiers.matches(problem), None)
-        return match.entry if match and match.entry.kernel not in (TORCH, *self._searched) else None
+        competing = (*libraries(), *self._searched)
+        return match.entry if match and match.entry.kernel not in competing else None
 
     @functools.cached_property
     def _tiers(self) -> Tiers:
@@ -240,7 +242,7 @@ class Campaign:
 
     def _warn_of_absent_kernels(self) -> None:
         for entry in filter(None, map(self._entries.get, self.waiting)):
-            if entry.kernel not in (TORCH, *self._families):
+            if entry.kernel not in (*libraries(), *self._families):
                 self._progress.warn(
                     f"the entry for {entry.problem} will be replaced: its kernel {entry.kernel!r} "
                     "competes only if you pass its --space"

@@ -9,7 +9,7 @@ from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
 from tuner.families.family import Family
 from tuner.store.lookup import Baseline, Choice, Entry
-from tuner.store.records import TORCH, Candidate, Contender, Final, Manifest
+from tuner.store.records import Candidate, Contender, Final, Manifest
 from tuner.store.tiers import read_files, serving_files
 
 _OUTDATED = 1.5  # no drift explains a stored time that is off by this factor
@@ -21,8 +21,8 @@ def entry_of(
     def choice(contender: Contender) -> Choice:
         if not contender.interval or contender.error is None:
             raise UsageError(f"run {manifest.id} is damaged: its winner on {problem} has no check")
-        ours = contender.kernel != TORCH
-        version = manifest.versions.get("compiler" if ours else "torch", "")
+        library = contender.candidate.library
+        version = manifest.versions.get(library.name if library else "compiler", "")
         return Choice(
             kernel=contender.kernel,
             config=contender.config,
@@ -30,7 +30,7 @@ def entry_of(
             interval_us=contender.interval,
             error=contender.error,
             tolerance=contender.tolerance or 0.0,
-            source_hash=families[contender.kernel].source_hash if ours else "",
+            source_hash="" if library else families[contender.kernel].source_hash,
             compiler=anonymous(version, paths_only=True),
             binary_digest=contender.binary_digest,
             plan_digest=contender.plan_digest,
@@ -42,9 +42,9 @@ def entry_of(
     return Entry(
         **vars(choice(winner)),
         problem=problem,
-        baseline=Baseline(baseline.config["backend"], baseline.value) if baseline else None,
+        baseline=Baseline.of(baseline) if baseline else None,
         run=manifest.id,
-        own=choice(own) if own and winner.kernel == TORCH else None,
+        own=choice(own) if own and winner.candidate.library else None,
         timing=manifest.timing,
         noisy=final.noisy,
     )
@@ -67,7 +67,7 @@ def _identities(entry: Entry) -> list[tuple[object, ...]]:
 
 def choices(entry: Entry) -> tuple[Candidate, ...]:
     """The entry's choice, and then our own best where that is another."""
-    return tuple(Candidate(c.kernel, c.config) for c in entry.choices)
+    return tuple(choice.candidate for choice in entry.choices)
 
 
 def shipped_entries(

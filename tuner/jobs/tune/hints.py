@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tuner.core.problem import Problem
 from tuner.store.nearest import SizeIndex
-from tuner.store.records import TORCH, Candidate
+from tuner.store.records import Candidate
 from tuner.store.tiers import extents
 
 _HINTS = 4
@@ -42,7 +42,7 @@ class Hints:
 
     def _add(self, winners: Iterable[tuple[_Key, Candidate]]) -> None:
         new = defaultdict(list)
-        for key, candidate in (pair for pair in winners if pair[1].kernel != TORCH):
+        for key, candidate in (pair for pair in winners if not pair[1].library):
             if key not in self._known:
                 problem = key[1]
                 member = (problem.causal, problem.mask), extents(problem), key

@@ -10,17 +10,17 @@ from tuner.core.device import Device
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.families.family import Family, Refusal, likeliest_first
-from tuner.measuring.subject import AttentionSubject, pytorch
+from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
+from tuner.operations import operation_of
 from tuner.search.contest import Contest
 from tuner.search.effort import Effort
 from tuner.search.subject import Participants
-from tuner.store.records import TORCH, Candidate, Contender, Final, Trial
+from tuner.store.records import Candidate, Contender, Final, Trial
 
 _NOISY = 0.05
 _LEAST_SHARE = 0.7  # of a problem's time, for its search and its final
 _GRACE = 0.5  # of a search's time, for the builds that are under way at its end
-_UNFUSED = pytorch("unfused")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +75,10 @@ class Tuning:
         if loading.refusal:
             return skipped(skipped=loading.refusal)
 
-        rivals = [pytorch(name) for name in loading.rivals]
+        outside = dict(loading.baselines)
         # An incumbent that can no longer run here is still a rival, and fails as one.
-        rivals += (c for c in self._candidates.incumbents if c.kernel == TORCH and c not in rivals)
-        on_baseline(self._contest.survey(rivals, _UNFUSED))
+        outside |= {c: "rival" for c in self._candidates.incumbents if c.library}
+        on_baseline(self._contest.measure_outside(outside))
         # A slow set-up, as on a worker's first problem, must not leave this one without a search.
         seconds = max(seconds, time.monotonic() - start + _LEAST_SHARE * seconds)
         left_s = start + seconds - time.monotonic()
@@ -142,9 +142,8 @@ def _candidates(task: Task, device: Device) -> Participants:
 
 def _usable(candidate: Candidate, task: Task, device: Device) -> Candidate | None:
     """A config from a file or from another problem, made complete, if it can run here."""
-    if candidate.kernel == TORCH:
-        is_fused = list(candidate.config) == ["backend"] and candidate != _UNFUSED
-        return candidate if is_fused else None
+    if baseline := operation_of(task.problem).baseline(candidate.kernel, candidate.config):
+        return candidate if baseline.fused else None
     if (family := task.families.get(candidate.kernel)) is None:
         return None
     config = family.resolve(candidate.config, task.problem, device)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tuner.core.dtypes import FP32
 from tuner.core.problem import Problem
+from tuner.operations.forward.baselines import BASELINES
 from tuner.operations.operands import Layout, Operand
 from tuner.operations.operation import Operation
 
@@ -43,6 +44,7 @@ class Forward(Operation):
         Operand("lse", _QUERIES, lambda _: FP32, Layout.CONTIGUOUS, optional=True),
     )
     arguments = AttentionArgs
+    baselines = BASELINES
 
     def flops_per_score(self, problem: Problem) -> int:
         return 2 * (problem.head_dim + problem.v_head_dim)

@@ -1,4 +1,4 @@
-"""PyTorch's attention back ends, one at a time, and unfused attention.
+"""Calls PyTorch's attention back ends, one at a time, and unfused attention.
 
 Each is called through its own operator: `sdpa_kernel` costs 11 us and acts on every thread.
 """
@@ -11,20 +11,12 @@ import torch
 from torch import Tensor
 
 from tuner.core.problem import Problem, round_up
-from tuner.jit.kernel import Attend
 from tuner.operations.inputs import Inputs
-
-FUSED = ("cudnn", "flash", "efficient")
-UNFUSED = "unfused"
 
 _aten = torch.ops.aten
 _MAX_BAND_ELEMENTS = 2**29  # of a band that has to be written out as a mask
+_Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 _Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Any]
-
-
-def baseline(name: str, inputs: Inputs) -> Attend | None:
-    """A callable for tensors like these, or None if this back end cannot serve them."""
-    return _unfused(inputs) if name == UNFUSED else _fused(name, inputs)
 
 
 def band_mask(problem: Problem, device: torch.device) -> Tensor | None:
@@ -41,13 +33,12 @@ def _is_open(problem: Problem) -> bool:
     return first <= 1 - problem.q_len and last >= problem.kv_len - 1
 
 
-def _fused(name: str, inputs: Inputs) -> Attend | None:
-    problem, scale, on_gpu = inputs.problem, inputs.scale, inputs.query.is_cuda
-    operator = (_GPU_OPERATORS if on_gpu else _CPU_OPERATORS).get(name)
-    if operator is None or problem.softcap is not None:
+def fused(name: str, inputs: Inputs, diagonal: int) -> _Attend | None:
+    """None if the back end cannot serve these tensors. Its causal mask ends at `diagonal`."""
+    problem, scale = inputs.problem, inputs.scale
+    operator = (_GPU_OPERATORS if inputs.query.is_cuda else _CPU_OPERATORS).get(name)
+    if operator is None:
         return None
-    # FlashAttention's operator puts the diagonal at the bottom right, the others at the top left.
-    diagonal = problem.kv_len - problem.q_len if on_gpu and name == "flash" else 0
     first, last = problem.band
     causal = last == diagonal and first <= 1 - problem.q_len and not _is_open(problem)
     if not (causal or _is_open(problem)) and problem.q_len * problem.kv_len > _MAX_BAND_ELEMENTS:
@@ -113,7 +104,7 @@ _CPU_OPERATORS: dict[str, _Fused] = {
 }
 
 
-def _unfused(inputs: Inputs) -> Attend:
+def unfused(inputs: Inputs) -> _Attend:
     """Two matrix products around a softmax, in the inputs' type, as a model would write it."""
     problem, scale = inputs.problem, inputs.scale
     band = band_mask(problem, inputs.query.device)

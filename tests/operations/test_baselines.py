@@ -1,8 +1,14 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from tests.families.test_features import DENSE, PAGED
 from tuner.core.problem import Problem
-from tuner.jit.baselines import FUSED, UNFUSED, baseline
+from tuner.operations import OPERATIONS
+from tuner.operations.forward import FORWARD
+from tuner.operations.forward.baselines import needs_flash
 from tuner.operations.forward.reference import reference
 from tuner.operations.inputs import random_inputs
 
@@ -18,6 +24,12 @@ FEATURES = {
     "padding in a window": {"mask": "bool", "mask_shape": "b11k", "window_left": 20},
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+BY_NAME = {kernel.backend: kernel for kernel in FORWARD.baselines}
+FUSED, UNFUSED = ("cudnn", "flash", "efficient"), "unfused"
+
+
+def baseline(backend, inputs):
+    return BY_NAME[backend].bind(inputs)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -55,3 +67,24 @@ def test_a_callable_reads_the_tensors_that_it_is_given_and_changes_none(backend)
     answer = reference(copy)["output"]
     assert answer.error(attend(*other.tensors)) <= answer.tolerance
     assert all(map(torch.equal, other.tensors, copy.tensors))
+
+
+@pytest.mark.parametrize("backend", ["flash", UNFUSED])
+def test_a_feature_that_a_baseline_does_not_list_is_refused(backend):
+    inputs = random_inputs(DENSE, "cpu")
+    assert baseline(backend, inputs)
+    assert baseline(backend, replace(inputs, problem=PAGED)) is None
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values())
+def test_each_baseline_is_found_by_what_files_call_it(operation):
+    assert all(operation.baseline(b.name, b.config) is b for b in operation.baselines)
+    assert len({b.backend for b in operation.baselines}) == len(operation.baselines)
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+@pytest.mark.parametrize("name", FEATURES)
+def test_only_flash_attention_on_a_gpu_has_its_diagonal_at_the_bottom_right(name, on_gpu):
+    problem = Problem(2, 4, 43, 32, **FEATURES[name])
+    inputs = SimpleNamespace(problem=problem, query=SimpleNamespace(is_cuda=on_gpu))
+    assert needs_flash(inputs) == (on_gpu and name == "bottom right")

@@ -1,0 +1,59 @@
+"""A library other than PyTorch as the baseline, through the ordinary pipeline."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from tests.jobs.broken import Broken
+from tuner.jobs.lookups.standing import Judge
+from tuner.jobs.reproduce.originals import read_original
+from tuner.jobs.tune.progress import Progress
+from tuner.jobs.tune.request import Request
+from tuner.jobs.tune.tuning import run
+from tuner.operations.forward import FORWARD
+from tuner.operations.outside import Library, LibraryKernel
+from tuner.store.lookup import read_lookup
+from tuner.store.run import read_run
+from tuner.store.tiers import LookupFile
+
+pytestmark = pytest.mark.alone
+OTHER = Library("other", "Other")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plain(LibraryKernel):
+    library: Library = OTHER
+    factor: float = 1.0  # any other makes it wrong
+
+    def _bind(self, inputs):
+        def attend(query, key, value, mask):
+            weights = (inputs.scale * query.double() @ key.double().mT + mask).softmax(-1)
+            return (self.factor * weights @ value.double()).float()
+
+        return attend
+
+
+def test_it_is_checked_wins_and_is_named_in_the_entry_and_the_report(monkeypatch, tmp_path):
+    features = frozenset({"dtype=fp32", "mask=bias"})
+    baselines = (
+        Plain(backend="right", features=features),
+        Plain(backend="wrong", features=features, factor=2.0),
+        Plain(backend="maskless", features=features - {"mask=bias"}),
+    )
+    monkeypatch.setattr(FORWARD, "baselines", baselines)
+    shape = "batch=1,heads=1,q_len=256,head_dim=128,dtype=fp32,mask=bias"
+    asked = Request(quick=True, shapes=(shape,), device="cpu", out=tmp_path, trials=1)
+    result = run(asked, Progress(), {"broken": Broken("none")})
+
+    (final,) = read_run(result.run).finals
+    assert {c.candidate.backend for c in final.with_role("rival")} == {"right", "wrong"}
+    lookup = read_lookup(result.lookup)
+    (entry,) = lookup.entries
+    assert (entry.candidate.short_name, entry.own.kernel) == ("other right", "broken")
+    assert entry.baseline is None  # that field is PyTorch's
+    standings = Judge().standings(LookupFile(result.lookup, lookup))
+    assert standings[entry.problem][0].state == "current"
+    assert {c.stated.baseline.kernel for c in read_original(result.run).claims} == {"other"}
+    text = (result.run / "report.md").read_text()
+    assert "Other stays" in text and "Other right" in text
+    assert "PyTorch's fastest" not in text
