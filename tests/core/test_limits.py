@@ -119,7 +119,7 @@ SPACES = {
     "values": (toml(f"a = [{'1,' * 100_001}]"), "100,000 values"),
     "constraints": (toml(rules=["a"] * 1001), "1,000 entries"),
     "starts": (toml(tail="[[start]]\n" * 1001), "1,000 entries"),
-    "combinations": (toml(ONE + fixed(999).replace("[1]", "[1, 2]")), "1,000,000 combinations"),
+    "combinations": (toml(ONE + fixed(999).replace("[1]", "[1, 2]")), "1,000,000 configs"),
     "wide configs": (toml(MILLION + fixed(48)), "50,000,000 values"),
     "work": (toml(MILLION, ["a + b + c > -1"] * 30), "200,000,000 steps"),
     "work of starts": (toml(MILLION, ["a + b + c < 0"], "[[start]]\n" * 99), "200,000,000 steps"),
@@ -153,6 +153,30 @@ def test_a_space_at_the_limits_is_listed(tmp_path):
     rules = [f"p{i} == 1" for i in range(999)] + ["a > 1"]
     (config,) = recipe(tmp_path, toml(ONE + fixed(999), rules)).configs
     assert config == {"a": 2} | {f"p{i}": 1 for i in range(999)}
+
+
+def test_a_huge_space_is_judged_by_what_its_constraints_leave(tmp_path):
+    """The parameters that prune stand last, behind 1e12 combinations that do not."""
+    names = "uvwxyzabc"
+    parameters = "\n".join(f"{name} = {list(range(100))}" for name in names)
+    rules = ["a < 5", "b == 2 * a", "c % 50 == b", *(f"{n} == c" for n in "uvwxyz")]
+    configs = recipe(tmp_path, toml(parameters, rules)).configs
+    expected = [(*[c] * 6, a, 2 * a, c) for a in range(5) for c in (2 * a, 2 * a + 50)]
+    assert [tuple(config.values()) for config in configs] == expected
+    assert "".join(configs[0]) == names
+
+
+@pytest.mark.parametrize(
+    ("limit", "rule", "message"),
+    [
+        ("CONFIGS", "a + b + c > 0", "what the constraints leave is over the limit of 999 configs"),
+        ("PRUNING_STEPS", "a + b + c + d < 0", "finding the configs .* limit of 999 steps"),
+    ],
+)
+def test_listing_a_huge_space_stops_at_a_limit(tmp_path, monkeypatch, limit, rule, message):
+    monkeypatch.setattr(limits, limit, dataclasses.replace(getattr(limits, limit), most=999))
+    with pytest.raises(UsageError, match=f"^s.toml: {message}"):
+        recipe(tmp_path, toml(f"{MILLION}\nd = [1, 2]", [rule]))
 
 
 def test_steps_are_the_work_of_a_space_that_prunes_nothing():

@@ -95,6 +95,7 @@ class Expression:
         if any(isinstance(value, int) and value >= _TOO_LARGE for value in constants):
             raise limits.RESULT_DIGITS.error(f"a number in {quoted(text)}")
         self.terms = sum(isinstance(node, ast.expr) for node in nodes)
+        self.terms_computed = 0  # so far; a remembered result takes none
         self.names = tuple(sorted({node.id for node in nodes if isinstance(node, ast.Name)}))
         known = dict.fromkeys(known)
         for name in self.names:
@@ -104,7 +105,7 @@ class Expression:
         self._remembered = functools.lru_cache(remembered)(self._evaluate)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
-        return self._remembered(*(values[name] for name in self.names))
+        return self._remembered(*map(values.__getitem__, self.names))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Expression, (self.text, self.names, self.remembered)
@@ -118,6 +119,7 @@ class Expression:
         raise limits.EXPRESSION_DEPTH.error(quoted(self.text))
 
     def _evaluate(self, *values: Any) -> Any:
+        self.terms_computed += self.terms
         evaluator = _THIS_THREAD.evaluator
         evaluator.names = names = dict(zip(self.names, values, strict=True))
         try:

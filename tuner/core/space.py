@@ -46,23 +46,51 @@ class Space:
     constraints: tuple[Expression, ...]
     starts: tuple[Start, ...]
     targets: Mapping[str, Mapping[str, Any]]  # the [kernel] or [command] table, as written
+    # Whether `configs` holds itself to the limits, because `check_size` cannot tell in advance.
+    counted: bool = False
 
     def configs(self, known: Mapping[str, Any]) -> Iterator[Config]:
-        """Every combination that meets the constraints, given the `known` facts."""
-        names, lists, due = list(self.parameters), list(self.parameters.values()), self._due()
-        scope = dict(known)
+        """Every combination that meets the constraints, given the `known` facts.
+
+        A constraint is tested as soon as its parameters have values, which prunes all the rest.
+        """
+        names, due = self._order(), self._due()
+        lists, scope = [self.parameters[name] for name in names], dict(known)
         untried: list[Iterator[Value]] = []  # the other values of each parameter that has one
+        found = steps = 0
         while True:
-            if all(rule(scope) for rule in due[len(untried)]):
-                if len(untried) == len(names):
-                    yield Config({name: scope[name] for name in names})
-                else:
+            steps += 1
+            for rule in due[len(untried)]:
+                steps += 1 - rule.terms_computed
+                holds = rule(scope)
+                steps += rule.terms_computed
+                if not holds:
+                    break
+            else:
+                if len(untried) < len(names):
                     untried.append(iter(lists[len(untried)]))
+                else:
+                    found += 1
+                    if self.counted:
+                        _check_count(found, len(names), "what the constraints leave")
+                    yield Config({name: scope[name] for name in self.parameters})
+            if self.counted:
+                limits.PRUNING_STEPS.check(steps, "finding the configs that the constraints leave")
             while untried and (value := next(untried[-1], _NO_MORE)) is _NO_MORE:
                 untried.pop()
             if not untried:
                 return
             scope[names[len(untried) - 1]] = value
+
+    @property
+    def combinations(self) -> int:
+        return math.prod(map(len, self.parameters.values()))
+
+    def limited(self) -> "Space":
+        """The space under the limits on users' files. Raises UsageError if it is plainly past."""
+        space = replace(self, counted=self.combinations > limits.CONFIGS.most)
+        space.check_size()
+        return space
 
     def steps(self, of_each_config: Sequence[Expression] = ()) -> int:
         """The most work that listing the configs can take: results recalled and terms computed."""
@@ -73,23 +101,38 @@ class Space:
 
         due = self._due()
         due[-1] += of_each_config
-        calls = itertools.accumulate(map(len, self.parameters.values()), operator.mul, initial=1)
+        sizes = (len(self.parameters[name]) for name in self._order())
+        calls = itertools.accumulate(sizes, operator.mul, initial=1)
         return sum(steps(rule, n) for rules, n in zip(due, calls, strict=True) for rule in rules)
 
     def check_size(self, of_each_config: Sequence[Expression] = ()) -> None:
         """Raises UsageError if listing the configs could take too much time or memory."""
-        size = math.prod(map(len, self.parameters.values()))
-        stated = f"{size:,}" if size < 10**18 else f"about 1e{math.log10(size):.0f}"
-        limits.COMBINATIONS.check(size, f"the space's size, {stated},")
-        width = len(self.parameters)
-        limits.CONFIG_VALUES.check(size * width, f"a list of {size:,} configs of {width} values")
+        if self.counted:
+            named = {name for rule in self.constraints for name in rule.names}
+            free = math.prod(len(v) for name, v in self.parameters.items() if name not in named)
+            stated = f"{free:,}" if free < 10**18 else f"about 1e{math.log10(free):.0f}"
+            _check_count(
+                free, len(self.parameters), f"the part that no constraint names, {stated},"
+            )
+            return
+        size, width = self.combinations, len(self.parameters)
+        _check_count(size, width, f"a list of {size:,} configs of {width} values")
         steps = 0
         for part in itertools.chain([self], (self.fixed(start.values) for start in self.starts)):
             limits.STEPS.check(steps := steps + part.steps(of_each_config), "testing every config")
 
+    def _order(self) -> list[str]:
+        """The order in which parameters get their values. A huge space has to prune early."""
+        if not self.counted:
+            return list(self.parameters)
+        order: dict[str, None] = {}
+        for names in (*(rule.names for rule in self.constraints), self.parameters):
+            order |= dict.fromkeys(name for name in self.parameters if name in names)
+        return list(order)
+
     def _due(self) -> list[list[Expression]]:
         """The constraints that can first be tested once 0, 1, 2... parameters have a value."""
-        counts = {name: count for count, name in enumerate(self.parameters, 1)}
+        counts = {name: count for count, name in enumerate(self._order(), 1)}
         due: list[list[Expression]] = [[] for _ in range(len(counts) + 1)]
         for rule in self.constraints:
             due[max((counts.get(name, 0) for name in rule.names), default=0)].append(rule)
@@ -105,6 +148,11 @@ class Space:
 
     def starting_points(self, known: Mapping[str, Any]) -> list[Config]:
         return [start.values for start in self.starts if start.when is None or start.when(known)]
+
+
+def _check_count(configs: int, parameters: int, what: str) -> None:
+    limits.CONFIGS.check(configs, what)
+    limits.CONFIG_VALUES.check(configs * parameters, what)
 
 
 def read_space(path: Path) -> Space:

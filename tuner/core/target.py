@@ -19,7 +19,7 @@ def read_users_space(path: Path) -> Space:
     with blaming(space):
         if len(space.targets) > 1:
             raise UsageError("it has both [kernel] and [command]; keep one")
-        space.check_size()  # the built-in spaces may be larger, since they are known to prune early
+        space = space.limited()  # the built-in spaces are known to prune early
     return replace(space, path=space.path.absolute())
 
 
