@@ -18,7 +18,7 @@ from tuner.backends import hip
 from tuner.backends.arguments import Arguments, View
 from tuner.backends.compiler import Source
 from tuner.backends.gpu import GpuBackend
-from tuner.backends.launcher import Driver
+from tuner.backends.launcher import Driver, MissingEntry
 from tuner.backends.plan import Launch, Plan, TensorMap
 from tuner.backends.rocm import find_library
 from tuner.core.paths import shipped
@@ -51,7 +51,7 @@ ASK_THE_REAL_RUNTIME = """
 import ctypes, sys
 runtime = ctypes.CDLL(sys.argv[1])
 print([name for name in sys.argv[2:] if not hasattr(runtime, name)])
-from tuner.backends.launcher import Driver
+from tuner.backends.launcher import Driver, MissingEntry
 Driver(sys.argv[1], hip=True, index=999).attribute(5)
 """
 
@@ -206,8 +206,9 @@ def test_a_refused_launch_is_named_and_leaves_no_error_for_torch_to_find(
     stand_in, radeon, radeon_code, change, message
 ):
     plan = Plan((replace(FIRST, **change),))
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises(RuntimeError, match=message) as raised:
         radeon.prepare(radeon.load(radeon_code), plan, ARGUMENTS)(STREAM, *POINTERS)
+    assert (raised.type is MissingEntry) == ("entry" in change)
     assert (launches(stand_in), stand_in.hipGetLastError(), current_device(stand_in)) == ([], 0, 0)
 
 

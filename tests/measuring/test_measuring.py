@@ -13,7 +13,7 @@ from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S, AnchoredTimer, Meter
 from tuner.search.subject import Rejected
-from tuner.store.records import Candidate
+from tuner.store.records import Candidate, Cause
 
 pytestmark = pytest.mark.alone
 
@@ -49,6 +49,7 @@ def test_unfused_attention_running_out_of_memory_is_a_result(supervisor):
     trial = subject.trial(Candidate("torch", Config(backend="unfused")))
     assert trial.status == "does_not_fit"
     assert trial.reason.startswith("out of memory: it needs 1,100 GB")
+    assert trial.cause is Cause.OUT_OF_MEMORY
 
 
 @pytest.mark.parametrize(("seconds", "untimed_us"), [(0.012, 4000), (SUSTAINED_SAMPLE_S, 100_000)])

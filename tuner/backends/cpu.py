@@ -16,7 +16,7 @@ import torch
 
 from tuner.backends.arguments import Arguments
 from tuner.backends.backend import Launcher, Timer
-from tuner.backends.launcher import cpu_launcher
+from tuner.backends.launcher import MissingEntry, cpu_launcher
 from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
 from tuner.core.memory_file import memory_file
@@ -28,11 +28,11 @@ _INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512
 _OMP_PAUSE_SOFT = 1
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     starts_threads = False
 
 
-_this_thread = _Thread()
+_this_thread = _ThreadState()
 _loads = itertools.count(1)
 
 
@@ -52,10 +52,7 @@ class CpuBackend:
 
     def prepare(self, module: ctypes.CDLL, plan: Plan, arguments: Arguments) -> Launcher:
         _this_thread.starts_threads |= self.device.multiprocessors > 1
-        launches = [
-            (ctypes.cast(module[launch.entry], ctypes.c_void_p).value or 0, launch.threads)
-            for launch in plan.launches
-        ]
+        launches = [(_address(module, launch.entry), launch.threads) for launch in plan.launches]
         return cpu_launcher(launches, arguments.pack(), arguments.pointer_offsets)
 
     def stream(self) -> int:
@@ -105,6 +102,13 @@ os.register_at_fork(before=_end_openmp_threads)
 
 
 @functools.cache
+def _address(module: ctypes.CDLL, entry: str) -> int:
+    try:
+        return ctypes.cast(module[entry], ctypes.c_void_p).value or 0
+    except AttributeError:
+        raise MissingEntry(f"the library has no function {entry!r}") from None
+
+
 def _facts(threads: int) -> Device:
     flags = set(_field("/proc/cpuinfo", "flags").split())
     oldest = "neon" if platform.machine() == "aarch64" else "sse2"

@@ -23,6 +23,11 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+// A binary has no function of the name that was asked for.
+struct MissingEntry : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 class Driver {
  public:
   template <class... Parameters>
@@ -138,8 +143,11 @@ class Driver {
       reinterpret_cast<int (*)(int, const char**)>(dlsym(library_, "cuGetErrorString"))(status,
                                                                                         &text);
     }
-    throw std::runtime_error(std::string(call) + ": " + (text ? text : "unknown error") + " (" +
-                             std::to_string(status) + ")");
+    const std::string message = std::string(call) + ": " + (text ? text : "unknown error") + " (" +
+                                std::to_string(status) + ")";
+    constexpr int kNotFound = 500;  // in CUDA and in HIP
+    if (status == kNotFound) throw MissingEntry(message);
+    throw std::runtime_error(message);
   }
 
   void* library_;

@@ -263,6 +263,7 @@ class Stopwatch {
 }  // namespace
 
 PYBIND11_MODULE(launcher, module) {
+  py::register_exception<MissingEntry>(module, "MissingEntry", PyExc_RuntimeError);
   py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver")
       .def(py::init<std::string, bool, int>(), py::arg("library"), py::arg("hip"), py::arg("index"))
       .def("attribute", &Driver::attribute)

@@ -95,7 +95,7 @@ def _time(timing: "Timing | None", unit: str = " us") -> str:
     if timing is None:
         return "-"
     if timing.time_us is None:
-        return "out of memory" if timing.reason.startswith("out of memory") else timing.status
+        return timing.cause.value.replace("_", " ") if timing.cause else timing.status
     return f"{timing.time_us:,.{2 if timing.time_us < 100 else 1}f}{unit}"
 
 

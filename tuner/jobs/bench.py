@@ -29,7 +29,7 @@ from tuner.operations.cost import flops, moved_bytes
 from tuner.search.final import enter, measure_sustained
 from tuner.search.statistics import estimate
 from tuner.search.subject import Rejected
-from tuner.store.records import Candidate, Contender, Role, Trial
+from tuner.store.records import Candidate, Cause, Contender, Role, Trial
 from tuner.store.tiers import Tiers, lookup_places, read_files
 
 _ROW_S = 2.0
@@ -44,6 +44,7 @@ class Timing:
     config: Config
     status: str
     reason: str
+    cause: Cause | None
     time_us: float | None
     interval_us: tuple[float, float] | None  # None for one that was only glanced at
     error: float | None
@@ -266,6 +267,7 @@ def _timing(contender: Contender) -> Timing:
         config=contender.config,
         status=contender.status,
         reason=contender.reason,
+        cause=contender.cause,
         time_us=contender.time_us,
         interval_us=contender.interval,
         error=contender.error,

@@ -10,7 +10,7 @@ from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
 from tuner.operations.outside import OutsideKernel
 from tuner.store.hindrances import Hindrance
-from tuner.store.records import Candidate, Ceilings, Role, Status
+from tuner.store.records import Candidate, Cause, Ceilings, Role, Status
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Outcome:
 
     status: Status
     reason: str = ""
+    cause: Cause | None = None
     time_us: float | None = None
     error: float | None = None
     tolerance: float | None = None

@@ -6,6 +6,7 @@ import re
 import torch
 
 from tuner.backends import compiler_for, open_backend
+from tuner.backends.launcher import MissingEntry
 from tuner.core.versions import own_versions
 from tuner.host.readiness import device_warnings, require_ready
 from tuner.jit.check import Verdict
@@ -15,9 +16,7 @@ from tuner.measuring.messages import Built, Facts, Loading, Outcome, Served, Set
 from tuner.measuring.timing import Meter, Watchdog
 from tuner.operations import libraries
 from tuner.store.hindrances import Hindrance
-from tuner.store.records import Ceilings
-
-_NO_ENTRY = re.compile("undefined symbol|symbol not found|NOT_FOUND|NotFound")
+from tuner.store.records import Cause, Ceilings
 
 
 class Worker:
@@ -79,14 +78,16 @@ class Worker:
             return self._loaded.trial(built)
         except (OutOfRoom, torch.OutOfMemoryError) as error:
             sizes = re.search(r"Tried to allocate .*? is free", str(error))
-            return Outcome("does_not_fit", f"out of memory: {sizes[0]}" if sizes else str(error))
-        except (RuntimeError, ValueError, TypeError, AttributeError, OSError) as error:
-            # This raises after a fault on the device. If it does not, a launch was only refused.
+            reason = f"out of memory: {sizes[0]}" if sizes else str(error)
+            return Outcome("does_not_fit", reason, cause=Cause.OUT_OF_MEMORY)
+        except MissingEntry:
+            return Outcome("compile_error", 'no extern "C" function has the name in `entry`')
+        except OSError as error:  # from the loader, as for a function that is defined nowhere
+            return Outcome("compile_error", str(error))
+        except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+            # After a fault on the device, synchronizing raises too. If not, a launch was refused.
             self._backend.synchronize()
-            reason = str(error).strip().partition("\n")[0]
-            if _NO_ENTRY.search(reason):
-                return Outcome("compile_error", 'no extern "C" function has the name in `entry`')
-            return Outcome("does_not_fit", reason)
+            return Outcome("does_not_fit", str(error).strip().partition("\n")[0])
         finally:
             Watchdog.rest()
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tuner.report.document import Code
-from tuner.store.records import Contender, Trial
+from tuner.store.records import Cause, Contender, Trial
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 MICROSECONDS = "\N{MICRO SIGN}s"
@@ -76,6 +76,6 @@ def kernel_name(trial: Trial) -> str:
 
 
 def failure(trial: Trial) -> str:
-    if trial.reason.startswith("out of memory"):
+    if trial.cause is Cause.OUT_OF_MEMORY:
         return "out of memory"
     return trial.status.replace("_", " ")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from enum import Enum
 from typing import Literal, Self
 
 from tuner.backends.compiler import Resources
@@ -29,6 +30,12 @@ Role = Literal[
     "neighbour",  # the winner with one value changed
 ]
 ROLES_THAT_NEVER_WIN: frozenset[Role] = frozenset({"unfused", "twin"})
+
+
+class Cause(Enum):
+    """Why a trial failed, where tables say more than its status."""
+
+    OUT_OF_MEMORY = "out_of_memory"
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,7 @@ class Trial:
     config: Config
     status: Status
     reason: str = ""  # why the status is not ok
+    cause: Cause | None = None
     time_us: float | None = None
     metric: float | None = None  # what a whole program has in place of a time
     error: float | None = None  # the largest; None if unchecked or not finite
@@ -82,6 +90,8 @@ class Trial:
     def __post_init__(self) -> None:
         if self.status == "ok" and self.time_us is None and self.metric is None:
             raise ValueError("a trial that is ok must have a time or a metric")
+        if self.status == "does_not_fit" and self.reason.startswith("out of memory"):
+            object.__setattr__(self, "cause", Cause.OUT_OF_MEMORY)  # release 0.1 stored only words
 
     @property
     def candidate(self) -> Candidate:
