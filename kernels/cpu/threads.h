@@ -45,8 +45,8 @@ class Room {
     return *new (places_ + index) Value(arguments...);
   }
 
-  const Value& operator[](long long index) const {
-    return *std::launder(reinterpret_cast<const Value*>(places_ + index));
+  Value& operator[](long long index) const {
+    return *std::launder(reinterpret_cast<Value*>(places_ + index));
   }
 
  private:

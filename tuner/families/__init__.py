@@ -9,7 +9,7 @@ from tuner.families.family import Family
 # Where several can serve a problem that nobody has tuned, the first one does.
 NAMES = ("hopper", "mma", "simt", "cpu")
 # No user's kernel can have a dot in its name.
-BACKWARD_NAMES: tuple[str, ...] = ()
+BACKWARD_NAMES: tuple[str, ...] = ("cpu.backward",)
 ALL_NAMES = (*NAMES, *BACKWARD_NAMES)
 
 

@@ -26,6 +26,7 @@ class Cpu(Family):
     name = "cpu"
     path = shipped("kernels") / "cpu" / "attention.cpp"
     parameters = _PARAMETERS
+    entry = "attention_cpu"
 
     def _refusal(self, problem: Problem, device: Device) -> str | None:
         return oversized_head(problem) if device.vendor == "cpu" else "it runs only on a CPU"
@@ -33,10 +34,8 @@ class Cpu(Family):
     def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         if config["dot_bf16"] and (variant.dtype, device.arch) != ("bf16", "avx512_bf16"):
             return "dot_bf16 needs bf16 inputs and a CPU with AVX512-BF16"
-        # The sums, the vectors of rows that they share, and one broadcast value.
-        registers = (config["tiles"] + 1) * config["q_vectors"] + 1
-        if registers > (available := _VECTOR_REGISTERS[device.arch]):
-            return f"it needs {registers} vector registers, and {device.arch} has {available}"
+        if reason := too_few_registers(config["tiles"], config["q_vectors"], device):
+            return reason
         if (rows := config["q_vectors"] * _LANES[device.arch]) > config["tile_q"]:
             return f"q_vectors takes {rows} rows, more than tile_q"
         if (size := _tile_bytes(variant, config)) > _MAX_TILE_BYTES:
@@ -44,7 +43,7 @@ class Cpu(Family):
         return None
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
-        return Plan((Launch("attention_cpu", min(config["nthreads"], device.multiprocessors)),))
+        return Plan((Launch(self.entry, min(config["nthreads"], device.multiprocessors)),))
 
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
         """Each has the first of the space's thread counts that takes in all of this CPU's."""
@@ -52,6 +51,14 @@ class Cpu(Family):
         nthreads = min((n for n in counts if n >= device.multiprocessors), default=_MAX_THREADS)
         points = super().starts(problem, variant, device)
         return [Config(point, nthreads=nthreads) for point in points]
+
+
+def too_few_registers(rows: int, vectors: int, device: Device) -> str | None:
+    """For a tile of sums, the vectors that its rows share, and one broadcast value."""
+    needed, available = (rows + 1) * vectors + 1, _VECTOR_REGISTERS[device.arch]
+    if needed > available:
+        return f"it needs {needed} vector registers, and {device.arch} has {available}"
+    return None
 
 
 def _tile_bytes(variant: Variant, config: Config) -> int:

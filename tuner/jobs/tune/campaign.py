@@ -59,7 +59,8 @@ class Campaign:
             and any(not family.refusal(row.problem, device) for row in rows)
         )
         if not self._searched:
-            asked = request.kernels or families
+            own = [n for n, f in families.items() if f.operation.name == rows[0].problem.operation]
+            asked = request.kernels or own
             why = "; ".join(f"{n}: {families[n].refusal(rows[0].problem, device)}" for n in asked)
             raise UsageError(f"no kernel serves {rows[0].problem} on {device.name} ({why})")
         self._aliases = {name: Aliases(families[name].space.parameters) for name in user_kernels}

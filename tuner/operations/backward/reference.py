@@ -23,14 +23,14 @@ def with_forward_results(inputs: Inputs) -> Inputs:
     problem, device = inputs.problem, inputs.query.device
     output, lse = (torch.empty_like(inputs.further[name]) for name in ("output", "lse"))
     heads = torch.arange(problem.batch * problem.heads, device=device)
-    chunk_elements = CHUNK_ELEMENTS * (
-        4 if device.type == "cuda" else 1
-    )  # launches cost more there
+    elements = CHUNK_ELEMENTS * (4 if device.type == "cuda" else 1)  # launches cost more there
+    # The errors of fp32 scores would be those of the log-sum-exp, and be held against the kernel.
+    precision = torch.float64 if output.dtype == torch.float32 else torch.float32
     with torch.autocast(device.type, enabled=False), torch.no_grad():
-        for piece in _pieces(inputs, heads, torch.float32, chunk_elements):
-            weights, lse[piece.row_index] = softmax(piece.scores()[0])
+        for piece in _pieces(inputs, heads, precision, elements):
+            weights, row_lse = softmax(piece.scores()[0])
             rows = product(piece.rounded(weights), piece.keys_of(inputs.value))
-            output[piece.row_index] = rows.to(output.dtype)
+            output[piece.row_index], lse[piece.row_index] = rows.to(output.dtype), row_lse.float()
     return replace(inputs, further={**inputs.further, "output": output, "lse": lse})
 
 
@@ -47,7 +47,8 @@ def reference(inputs: Inputs) -> Reference:
         plain_error = largest_gap(plain.sums[name].to(dtype), values)
         # Terms cancel, so the errors of fp32 scores and products follow the terms, not their sum.
         cancelled = 2 * _FP32_EPSILON * (1 + exact.largest_score) * exact.largest_terms[name]
-        rounding = torch.finfo(inputs.query.dtype).eps * values.abs().max().item()
+        limits = torch.finfo(inputs.query.dtype)  # below `tiny` its numbers get no closer together
+        rounding = limits.eps * max(values.abs().max().item(), limits.tiny)
         tolerance = 2 * plain_error + rounding + cancelled
         if not math.isfinite(tolerance):
             problem = inputs.problem
@@ -124,7 +125,9 @@ class _Gradients:
         factors = (piece.rounded(weights), d_output, d_products, query, key, d_scores)
         self._add_terms(self.sums, piece, inputs.scale, *factors)
         if is_exact:
-            terms = weights * (d_weights.abs() + delta.abs())
+            # dO . V is a sum too, and can be far smaller than its own terms.
+            spread = product(d_output**2, value.mT**2).sqrt()
+            terms = weights * spread.maximum(d_weights.abs() + delta.abs())
             squares = (factor**2 for factor in (weights, d_output, terms, query, key, terms))
             self._add_terms(self._squares, piece, inputs.scale**2, *squares)
 
