@@ -13,7 +13,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from tuner.cli.group import Group
+from tuner.cli.group import LazyGroup
 from tuner.cli.main import main
 from tuner.cli.output import console, print_json, print_table
 from tuner.core.errors import UsageError
@@ -41,7 +41,7 @@ WAYS = {
 
 
 def output_of(action):
-    group = Group("tune", modules=[], invoke_without_command=True, callback=action)
+    group = LazyGroup("tune", modules=[], invoke_without_command=True, callback=action)
     return CliRunner().invoke(group, [], catch_exceptions=False, color=True).output
 
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import optimize, stats
 
 from tuner.search import gaussian
-from tuner.search.gaussian import Kernel, Posterior
+from tuner.search.gaussian import Matern, Posterior
 
 X = np.random.default_rng(0).random((40, 3))
 Y = np.sin(6 * X[:, 0]) + X[:, 1] - 0.5
@@ -11,20 +11,20 @@ Y = np.sin(6 * X[:, 0]) + X[:, 1] - 0.5
 
 def test_the_likelihood_and_its_gradient():
     def loss(logs):
-        return gaussian.surprise(Kernel.from_logs(logs), X, Y)[0]
+        return gaussian.negative_log_likelihood(Matern.from_logs(logs), X, Y)[0]
 
     logs = np.log([0.5, 1.0, 2.0, 1.5, 0.05])
-    kernel = Kernel.from_logs(logs)
-    density = stats.multivariate_normal(cov=kernel(X, X) + 0.05 * np.eye(40)).logpdf(Y)
+    matern = Matern.from_logs(logs)
+    density = stats.multivariate_normal(cov=matern(X, X) + 0.05 * np.eye(40)).logpdf(Y)
     assert loss(logs) + 20 * np.log(2 * np.pi) == pytest.approx(-density, rel=1e-4)
     numeric = optimize.approx_fprime(logs, loss, 1e-6)
-    assert gaussian.surprise(kernel, X, Y)[1] == pytest.approx(numeric, rel=1e-3)
+    assert gaussian.negative_log_likelihood(matern, X, Y)[1] == pytest.approx(numeric, rel=1e-3)
 
 
 def test_a_fit_finds_the_features_that_matter_and_predicts_new_points():
-    kernel = gaussian.fit(X[:30], Y[:30])
-    assert kernel.lengths[0] < kernel.lengths[1] < kernel.lengths[2]
-    posterior = Posterior(kernel, X[:30], Y[:30], X)
+    matern = gaussian.fit(X[:30], Y[:30])
+    assert matern.lengths[0] < matern.lengths[1] < matern.lengths[2]
+    posterior = Posterior(matern, X[:30], Y[:30], X)
     assert posterior.mean == pytest.approx(Y, abs=0.25)
     assert posterior.variance[:30].mean() < posterior.variance[30:].mean()
 

@@ -14,7 +14,7 @@ from tuner.core.errors import TunerError, UsageError
 _INTERRUPTED = 128 + 2  # what shells report for SIGINT
 
 
-class Group(click.Group):
+class LazyGroup(click.Group):
     """A group whose subcommand NAME is the `command` of the module tuner.cli.NAME."""
 
     def __init__(self, *arguments: Any, modules: Sequence[str], **options: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from tuner.cli.group import Group
+from tuner.cli.group import LazyGroup
 from tuner.cli.tune import tune, tune_options
 from tuner.core.errors import UsageError
 
@@ -14,7 +14,7 @@ SUBCOMMANDS: list[str] = ["bench", "doctor", "export", "merge", "report", "repro
 
 
 @click.group(
-    cls=Group,
+    cls=LazyGroup,
     modules=SUBCOMMANDS,
     invoke_without_command=True,
     subcommand_metavar="[COMMAND]",

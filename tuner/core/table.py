@@ -59,7 +59,7 @@ def number(text: str, separator: str = ",") -> float:
     raise ValueError("is not a number")
 
 
-class Table:
+class CsvTable:
     """The `required` columns hold whole numbers, and `label` may hold any text."""
 
     def __init__(self, text: str, known: Sequence[str], required: Sequence[str], label: str):

@@ -116,7 +116,7 @@ def _locate(name_or_path: str | Path, on_cpu: bool) -> Path:
 
 def _rows(text: str, name: str) -> Iterator[Row]:
     limits.LINES.check(text.count("\n"), name)
-    sheet = table.Table(text, COLUMNS, REQUIRED, label="group")
+    sheet = table.CsvTable(text, COLUMNS, REQUIRED, label="group")
     try:
         for cells in sheet.rows():
             yield _row(cells, sheet.separator)

@@ -59,7 +59,7 @@ class Child:
             self._socket.sendall(introduction, socket.MSG_NOSIGNAL)
 
     def call(self, method: str, *arguments: object, timeout_s: float) -> Any:
-        """Returns or raises what the method does. After ChildDied this object is spent."""
+        """Returns or raises what the method does. After ChildDied no further call works."""
         if self._process.is_inherited:
             raise ChildDied("belongs to the process that this one was forked from")
         printed = self._process.output_bytes if self._answered else 0

@@ -20,7 +20,7 @@ from tuner.families.family import Family, likeliest_first
 from tuner.jobs.tune.entries import choices
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
-from tuner.measuring.messages import Served
+from tuner.measuring.messages import RuntimeChoice
 from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
@@ -34,8 +34,8 @@ from tuner.store.tiers import Tiers, lookup_places, read_files
 
 _ROW_S = 2.0
 _ROUNDS = (4, 20)  # the fewest and the most
-_GLANCE_S = 0.003
-_WITHIN_REACH = 1.15  # of the fastest back end at a glance
+_SHORT_SAMPLE_S = 0.003
+_WITHIN_REACH = 1.15  # a back end this close to the fastest on one short sample gets the rounds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Timing:
     reason: str
     cause: Cause | None
     time_us: float | None
-    interval_us: tuple[float, float] | None  # None for one that was only glanced at
+    interval_us: tuple[float, float] | None  # None for one that had a single short sample
     error: float | None
     tolerance: float | None
 
@@ -73,7 +73,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupSummary:
     name: str
     rows: int
     compared: int  # rows that have a speed-up
@@ -87,7 +87,7 @@ class Benchmark:
     device: Device
     versions: dict[str, str]
     rows: list[Line]
-    groups: list[Group]  # the last is of all rows
+    groups: list[GroupSummary]  # the last is of all rows
     ok: bool
     timing: TimingMethod
 
@@ -125,7 +125,7 @@ def bench(
         return Benchmark(device, supervisor.facts.versions, lines, groups(lines), ok, timing)
 
 
-def groups(lines: Sequence[Line]) -> list[Group]:
+def groups(lines: Sequence[Line]) -> list[GroupSummary]:
     """Each group of the workload, each dtype if there are no groups, and then all rows."""
     members: dict[str, list[Line]] = defaultdict(list)
     for line in lines:
@@ -134,12 +134,12 @@ def groups(lines: Sequence[Line]) -> list[Group]:
     return [_group(name, part) for name, part in (*parts, ("all", lines))]
 
 
-def _group(name: str, lines: Sequence[Line]) -> Group:
+def _group(name: str, lines: Sequence[Line]) -> GroupSummary:
     ranked = sorted((line.speed_up, line.title) for line in lines if line.speed_up)
     if not ranked:
-        return Group(name, len(lines), 0, None, None, None)
+        return GroupSummary(name, len(lines), 0, None, None, None)
     mean = statistics.geometric_mean(speed_up for speed_up, _ in ranked)
-    return Group(name, len(lines), len(ranked), mean, *ranked[0])
+    return GroupSummary(name, len(lines), len(ranked), mean, *ranked[0])
 
 
 def _in_dtypes(rows: list[Row], dtypes: Sequence[str]) -> list[Row]:
@@ -192,7 +192,7 @@ def _line(
         loading = subject.load()
         if loading.refusal:
             return replace(line, notes=(f"skipped: {loading.refusal}",))
-        served: Served = supervisor.call("served", kernel)
+        served: RuntimeChoice = supervisor.call("served", kernel)
     except (TunerError, Rejected) as fault:
         return replace(line, notes=(f"failed: {fault.args[-1]}",), failed=True)
 
@@ -225,11 +225,11 @@ def _measure(
     baselines: Mapping[Candidate, Role],
     deadline: float,
 ) -> dict[Candidate, Contender]:
-    """Rounds for the served kernel and the back ends that may be fastest; a glance at the rest."""
+    """The served kernel and the back ends that may be fastest get rounds, and the rest a sample."""
     first = [served] if served else []
     fused = [candidate for candidate, role in baselines.items() if role == "rival"]
     trials = {c: subject.trial(c) for c in dict.fromkeys([*first, *baselines])}
-    results = {candidate: _glance(subject, trial) for candidate, trial in trials.items()}
+    results = {candidate: _timed_once(subject, trial) for candidate, trial in trials.items()}
     times = {c: results[c].value for c in fused if results[c].status == "ok"}
     close = [c for c in times if times[c] <= _WITHIN_REACH * min(times.values())]
     entered = [results[c] for c in dict.fromkeys([*first, *close]) if results[c].status == "ok"]
@@ -242,11 +242,11 @@ def _measure(
     return results | {contender.candidate: contender for contender in measured.contenders}
 
 
-def _glance(subject: AttentionSubject, trial: Trial) -> Contender:
+def _timed_once(subject: AttentionSubject, trial: Trial) -> Contender:
     """A trial may have timed one eager call, which is near enough only if that call is long."""
-    if trial.status == "ok" and trial.value < 1e6 * _GLANCE_S:
+    if trial.status == "ok" and trial.value < 1e6 * _SHORT_SAMPLE_S:
         try:
-            trial = trial.with_value(subject.sampler(trial.candidate)(_GLANCE_S))
+            trial = trial.with_value(subject.sampler(trial.candidate)(_SHORT_SAMPLE_S))
         except Rejected as fault:
             trial = replace(trial, status=fault.status, reason=fault.reason, time_us=None)
     return enter(trial)

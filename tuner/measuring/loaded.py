@@ -21,17 +21,17 @@ from tuner.operations.rotation import set_count
 from tuner.store.records import Candidate, Ceilings, Role
 
 _LEAST_PATIENCE_S = 4.0
-_SLOWEST_KERNEL = 1500  # times the ceiling: scalar code that spills, beside tensor cores
+_SLOWEST_KERNEL = 1500  # times the best possible time, as for scalar code that spills
 _LIBRARY_PATIENCE_S = 120.0  # cuDNN compiles a kernel at its first call
 _GRAPH_US = 250.0  # long enough to hide the gap between two replays
 _MOST_GRAPH_CALLS = 32
-_HOPELESS = 3.0
+_HOPELESS = 3.0  # a kernel this many times slower than the best is timed by one eager call
 _LAUNCH_US = 200.0  # what a call timed by the wall clock may have on top of its kernel
 _GRAPHED_SCORES_BYTES = 2**26  # a graph's memory is held until the problem ends
 _REFERENCE_BYTES = 600_000_000
 
 
-class OutOfRoom(Exception):
+class NotEnoughMemory(Exception):
     def __init__(self, need_bytes: int, free_bytes: int) -> None:
         need, free = (f"{n / 1e9:,.{0 if n > 1e11 else 2}f} GB" for n in (need_bytes, free_bytes))
         super().__init__(f"out of memory: it needs {need}, and {free} are free")
@@ -57,7 +57,7 @@ class LoadedProblem:
         start, problem = time.monotonic(), setup.problem
         self._backend, self._problem, self._families = backend, problem, setup.families
         self._timing = setup.timing
-        self._awkward_verdicts = awkward_verdicts  # shared by all problems, since no size enters
+        self._awkward_verdicts = awkward_verdicts  # these do not depend on the problem's sizes
         self._rotation = Rotation(problem, backend)
         self.inputs = self._rotation.sets[0]
         self._real = real_cases(self.inputs)
@@ -72,7 +72,7 @@ class LoadedProblem:
         best_us = expected_us(problem, ceilings.flops_per_second, ceilings.bytes_per_second)
         calls = min(_GRAPH_US / best_us, _MOST_GRAPH_CALLS) if self.inputs.query.is_cuda else 1
         self._passes = max(1, round(calls / len(self._rotation.sets)))
-        # The set-up's own time tells of a machine that is slow or overloaded.
+        # A slow set-up means a slow or overloaded machine, where kernels get longer deadlines.
         patience_s = max(_LEAST_PATIENCE_S, min(2 * (time.monotonic() - start), 60))
         self._watchdog = Watchdog(patience_s + 2e-6 * _SLOWEST_KERNEL * best_us)
 
@@ -91,7 +91,7 @@ class LoadedProblem:
         return replace(outcome, time_us=float(f"{time_us:.6g}"), peak_bytes=peak_bytes)
 
     def meter(self, built: Built) -> Meter:
-        """For one that has passed."""
+        """A meter for a candidate whose trial was ok."""
         self._watchdog.feed(0 if _is_compiled(built) else _LIBRARY_PATIENCE_S)
         attend = self._attend(built)
         meter = self._meter(built, attend, self._once_us(attend))
@@ -111,8 +111,8 @@ class LoadedProblem:
         if not verdict.fault:
             verdict = verdict.followed_by(check(kernel, self._watched(self._real)))
         if verdict.fault:
-            spoiled = verdict.wrote_outside
-            return replace(_outcome(verdict), status="wrong", reason=verdict.fault, spoiled=spoiled)
+            wrong = replace(_outcome(verdict), status="wrong", reason=verdict.fault)
+            return replace(wrong, wrote_outside=verdict.wrote_outside)
         remember_pass(kernel)
         launch = kernel.plan(self._problem).launches[0]
         blocks = self._backend.resident_blocks(kernel.module, launch)
@@ -124,7 +124,7 @@ class LoadedProblem:
         if _is_unfused(built):
             need, free = 2 * self._scores_bytes(), self._backend.free_bytes()
             if need > free:
-                raise OutOfRoom(need + tensor_bytes(self._problem), free)
+                raise NotEnoughMemory(need + tensor_bytes(self._problem), free)
         expected = self._real[0].expected
         error = expected.error(self._attend(built)(*self.inputs.tensors))
         return _outcome(Verdict(None, error, expected.tolerance, expected.values.numel()))

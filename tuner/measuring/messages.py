@@ -50,7 +50,7 @@ class Loading:
 
 
 @dataclass(frozen=True)
-class Served:
+class RuntimeChoice:
     """What the runtime chooses for the loaded problem."""
 
     candidate: Candidate | None  # None where PyTorch composes the call from several operators
@@ -72,4 +72,4 @@ class Outcome:
     compared: int = 0
     resident_blocks: int | None = None
     peak_bytes: int | None = None
-    spoiled: bool = False  # the worker's memory can no longer be trusted
+    wrote_outside: bool = False  # of its output, so the worker must be replaced

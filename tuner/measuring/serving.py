@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from tuner.core.config import Config
-from tuner.measuring.messages import Served
+from tuner.measuring.messages import RuntimeChoice
 from tuner.operations.forward.baselines import FLASH, needs_flash
 from tuner.operations.inputs import Inputs
 from tuner.operations.outside import PYTORCH
@@ -20,7 +20,7 @@ _BACK_ENDS = {
 }
 
 
-def served(inputs: Inputs, kernel: str | None) -> Served:
+def served(inputs: Inputs, kernel: str | None) -> RuntimeChoice:
     problem = inputs.problem
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
@@ -40,7 +40,7 @@ def served(inputs: Inputs, kernel: str | None) -> Served:
     candidate = Candidate(found.kernel, Config(config))  # type: ignore[arg-type]
     named = found.kernel != PYTORCH.name or bool(config)
     said = tuple(str(w.message) for w in caught if w.category is RuntimeWarning)
-    return Served(candidate if named else None, found.source, found.reason, said)
+    return RuntimeChoice(candidate if named else None, found.source, found.reason, said)
 
 
 def _pytorchs_choice(inputs: Inputs) -> dict[str, object]:

@@ -106,7 +106,7 @@ class AttentionSubject(Subject):
                 self._supervisor.make_room(binary.digest)
             outcome: Outcome = self._supervisor.call("trial", built)
             found |= vars(outcome)
-            if found.pop("spoiled"):
+            if found.pop("wrote_outside"):
                 self._supervisor.renew()
             if outcome.time_us is not None:
                 self._plausible(outcome.time_us)

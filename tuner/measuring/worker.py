@@ -11,8 +11,8 @@ from tuner.core.versions import own_versions
 from tuner.host.readiness import device_warnings, require_ready
 from tuner.jit.check import Verdict
 from tuner.measuring import probes
-from tuner.measuring.loaded import LoadedProblem, OutOfRoom, need_bytes
-from tuner.measuring.messages import Built, Facts, Loading, Outcome, Served, Setup
+from tuner.measuring.loaded import LoadedProblem, NotEnoughMemory, need_bytes
+from tuner.measuring.messages import Built, Facts, Loading, Outcome, RuntimeChoice, Setup
 from tuner.measuring.timing import Meter, Watchdog
 from tuner.operations import libraries
 from tuner.store.hindrances import Hindrance
@@ -58,7 +58,7 @@ class Worker:
         self.clear()
         need, free = need_bytes(setup.problem, self._backend), self._backend.free_bytes()
         if need > free:
-            return Loading(refusal=str(OutOfRoom(need, free)))
+            return Loading(refusal=str(NotEnoughMemory(need, free)))
         try:
             self._loaded = LoadedProblem(self._backend, setup, ceilings, self._awkward_verdicts)
         except torch.OutOfMemoryError:
@@ -76,7 +76,7 @@ class Worker:
         assert self._loaded
         try:
             return self._loaded.trial(built)
-        except (OutOfRoom, torch.OutOfMemoryError) as error:
+        except (NotEnoughMemory, torch.OutOfMemoryError) as error:
             sizes = re.search(r"Tried to allocate .*? is free", str(error))
             reason = f"out of memory: {sizes[0]}" if sizes else str(error)
             return Outcome("does_not_fit", reason, cause=Cause.OUT_OF_MEMORY)
@@ -91,7 +91,7 @@ class Worker:
         finally:
             Watchdog.rest()
 
-    def served(self, kernel: str | None) -> Served:
+    def served(self, kernel: str | None) -> RuntimeChoice:
         from tuner.measuring.serving import served  # a search has no use for the runtime
 
         assert self._loaded

@@ -44,7 +44,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Listing:
+class CodeBlock:
     text: str
 
 
@@ -65,7 +65,7 @@ class Figure:
     legend: tuple[tuple[str, str], ...] = ()  # a colour, and what it stands for
 
 
-Block = Paragraph | Notice | Table | Listing | Fold
+Block = Paragraph | Notice | Table | CodeBlock | Fold
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from tuner.report.document import (
     Block,
     Cell,
     Code,
+    CodeBlock,
     Document,
     Fold,
-    Listing,
     Notice,
     Paragraph,
     Sentence,
@@ -55,7 +55,7 @@ def _block(block: Block, rows: int, folded_rows: int) -> str:
             return "\n".join(f"> - {_inline(item)}" for item in items[:rows])
         case Table():
             return _table(block, rows)
-        case Listing(text):
+        case CodeBlock(text):
             fence = _fence(text, 3)
             return f"{fence}\n{printable(text)}\n{fence}"
         case Fold(title, blocks, is_open=True):

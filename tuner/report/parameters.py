@@ -18,7 +18,7 @@ _ROUGH = "\N{DAGGER}"
 
 
 @dataclass(frozen=True)
-class Change:
+class Effect:
     subject: Tuned
     parameter: str
     trial: Trial
@@ -55,7 +55,7 @@ def blocks(tuned: list[Tuned]) -> Iterator[Block]:
         yield Paragraph(("A run with ", Code("--full"), " measures the winner's neighbours."))
 
 
-def _changes(subject: Tuned) -> list[Change]:
+def _changes(subject: Tuned) -> list[Effect]:
     """Each neighbour once, by its best evidence: its own rounds, the final, or else the search."""
     if (own := subject.own) is None:
         return []
@@ -70,7 +70,7 @@ def _changes(subject: Tuned) -> list[Change]:
     return list({change.trial.candidate: change for change in found}.values())
 
 
-def _searched(subject: Tuned, own: Contender) -> Iterator[Change]:
+def _searched(subject: Tuned, own: Contender) -> Iterator[Effect]:
     centre = next((t for t in subject.trials if t.candidate == own.candidate), None)
     if centre is None or centre.status != "ok":
         return
@@ -78,16 +78,16 @@ def _searched(subject: Tuned, own: Contender) -> Iterator[Change]:
     for trial in subject.trials:
         if name := _changed(centre, trial):
             fraction = _fraction(trial, centre)
-            yield Change(subject, name, trial, fraction, abs(fraction or 0) <= noise)
+            yield Effect(subject, name, trial, fraction, abs(fraction or 0) <= noise)
 
 
 def _sampled(
     subject: Tuned, centre: Contender, others: tuple[Contender, ...], noise: float | None
-) -> Iterator[Change]:
+) -> Iterator[Effect]:
     for other in others:
         if (name := _changed(centre, other)) and "twin" not in other.roles:
             differs = subject.beats(other, centre, noise) or subject.beats(centre, other, noise)
-            yield Change(subject, name, other, _fraction(other, centre), not differs)
+            yield Effect(subject, name, other, _fraction(other, centre), not differs)
 
 
 def _screening_noise(subject: Tuned) -> float:
@@ -113,7 +113,7 @@ def _fraction(trial: Trial, centre: Trial) -> float | None:
     return (trial.value - centre.value) / abs(centre.value)
 
 
-def _legend(tuned: list[Tuned], changes: list[Change]) -> str:
+def _legend(tuned: list[Tuned], changes: list[Effect]) -> str:
     what = "time, so less is better" if tuned[0].problem else "metric"
     text = (
         f"Each row is our best config with one value changed, and gives the change in {what}. "
@@ -125,7 +125,7 @@ def _legend(tuned: list[Tuned], changes: list[Change]) -> str:
     return text
 
 
-def _title(name: str, changes: list[Change]) -> Sentence:
+def _title(name: str, changes: list[Effect]) -> Sentence:
     real = [c for c in changes if c.fraction is not None and not c.is_noise]
     if not any(change.fraction is not None for change in changes):
         return Code(name), ": no other value gave a result"
@@ -141,7 +141,7 @@ def _title(name: str, changes: list[Change]) -> Sentence:
     return Code(name), f": another value {wording.listed(effects)}"
 
 
-def _table(name: str, changes: list[Change]) -> Table:
+def _table(name: str, changes: list[Effect]) -> Table:
     subjects = {change.subject.number: change.subject for change in changes}
     owns = {number: subject.own for number, subject in subjects.items() if subject.own}
     cells = [(c.subject.number, c.trial.config[name], _cell(c)) for c in changes]
@@ -171,7 +171,7 @@ def _order(value: Value) -> tuple[bool, float, str]:
     return (True, 0, value) if isinstance(value, str) else (False, value, "")
 
 
-def _cell(change: Change) -> Cell:
+def _cell(change: Effect) -> Cell:
     rough = _ROUGH * change.is_rough
     if change.trial.status != "ok":
         return Cell(wording.failure(change.trial), tone="quiet")

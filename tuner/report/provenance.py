@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tuner.core.device import Device
 from tuner.families import NAMES
 from tuner.report import wording
-from tuner.report.document import Block, Code, Listing, Paragraph, table
+from tuner.report.document import Block, Code, CodeBlock, Paragraph, table
 from tuner.store.records import Manifest
 
 
@@ -20,13 +20,13 @@ def blocks(manifest: Manifest) -> Iterator[Block]:
     facts += [("seed", str(manifest.seed)), ("run", Code(manifest.id))]
     yield table(({"what": name, "value": value} for name, value in facts), ("what", "value"))
     yield Paragraph("The run was made by:")
-    yield Listing(manifest.command)
+    yield CodeBlock(manifest.command)
     yield Paragraph("To check and time its winners again, from the folder that holds this report:")
     theirs = [
         space.file for space in manifest.spaces if space.kernel not in NAMES or not manifest.device
     ]
     spaces = [word for file in theirs for word in ("--space", f"PATH/TO/{file}")]
-    yield Listing(shlex.join(["python", "-m", "tuner", "reproduce", ".", *spaces]))
+    yield CodeBlock(shlex.join(["python", "-m", "tuner", "reproduce", ".", *spaces]))
 
 
 def _device(device: Device) -> str:

@@ -31,7 +31,7 @@ class Point:
 
     @property
     def share(self) -> float:
-        """Of the ceiling that binds it."""
+        """Its speed as a fraction of the ceiling that limits it."""
         by_memory = self.flops_per_byte * self.ceilings.bytes_per_second
         return self.flops_per_second / min(by_memory, self.ceilings.flops_per_second)
 

@@ -19,8 +19,8 @@ from tuner.search.screening import Screening
 from tuner.search.subject import Participants, Subject
 from tuner.store.records import Candidate, Contender, Final, Role, Trial
 
-_WITHIN_REACH = 0.2  # screening never errs by so much, so what is further behind cannot win
-_SIDE_ROUNDS = 3  # for contenders that are only there to be compared with
+_WITHIN_REACH = 0.2  # a trial is never off by this fraction, so one further behind cannot win
+_FEW_ROUNDS = 3  # for contenders that are only there to be compared with
 _MOST_FINALS = 3
 _CHECKING_SHARE = 0.6  # of the time left for neighbours; the rest is for their rounds
 _TOO_NOISY = 0.15  # a noise floor above this hides most of what tuning gains
@@ -47,7 +47,7 @@ class Contest:
             seed,
         )
         self._unlogged: dict[Candidate, Trial] = {}
-        self._failed: dict[Candidate, Trial] = {}  # after passing their trials
+        self._failed: dict[Candidate, Trial] = {}  # passed their trials, and failed later
         self._outside: list[Contender] = []
         self._rivals: Sequence[Candidate] | None = None
 
@@ -58,7 +58,7 @@ class Contest:
         """
         self._rivals = [candidate for candidate, role in outside.items() if role == "rival"]
         entered = [enter(self._trial(candidate), role) for candidate, role in outside.items()]
-        brief = replace(self._effort, rounds=(_SIDE_ROUNDS, _SIDE_ROUNDS), warm_rounds=0)
+        brief = replace(self._effort, rounds=(_FEW_ROUNDS, _FEW_ROUNDS), warm_rounds=0)
         measured = measure_in_rounds(self._subject, entered, brief, deadline=0, twin=False)
         self._outside = list(measured.contenders)
         return next(iter(self._rivals_in_reach()), None)
@@ -70,7 +70,7 @@ class Contest:
         finalists = [trial.candidate for trial in best]
         if finalists and self._effort.neighbours and self._subject.overlaps:
             for neighbour in self.screening.proposals.around(finalists[0]):
-                self._subject.build(neighbour)  # of the likely winner, while the final runs
+                self._subject.build(neighbour)  # these compile while the final runs
         for _ in range(_MOST_FINALS):
             halfway = (time.monotonic() + deadline) / 2
             ends = halfway if self._effort.neighbours else deadline
@@ -78,11 +78,11 @@ class Contest:
             sample_s = self._subject.sustained_sample_s()
             if not (self._effort.neighbours and (own := final.at(final.own))):
                 break
-            last_call = deadline - 2 * self._effort.sustained_rounds * sample_s
-            measured = self._neighbours(own.candidate, last_call)
+            cutoff = deadline - 2 * self._effort.sustained_rounds * sample_s
+            measured = self._neighbours(own.candidate, cutoff)
             final = replace(final, neighbours=measured.contenders)
             better = choose(measured, range(len(measured.contenders)), [0], self._subject.goal)
-            if not better or time.monotonic() >= last_call:
+            if not better or time.monotonic() >= cutoff:
                 break
             if (challenger := measured.contenders[better].candidate) in finalists:
                 break
@@ -116,12 +116,12 @@ class Contest:
         rival = min(timed, key=lambda p: self.screening.cost(contenders[p]), default=None)
         incumbents = [names.index(candidate) for candidate in participants.incumbents]
         default = names.index(participants.default) if participants.default else None
-        ours, holders = [p for p in everyone if p not in theirs], [*incumbents, default]
+        ours, preferred = [p for p in everyone if p not in theirs], [*incumbents, default]
         if noisy:
-            ours = self._on_the_holders_threads(measured, ours, holders)
-        own = choose(measured, ours, holders, goal)
+            ours = self._with_usual_threads(measured, ours, preferred)
+        own = choose(measured, ours, preferred, goal)
         if noisy and rival is not None:
-            winner = self._through_noise(measured, [*theirs, own], incumbents)
+            winner = self._noisy_winner(measured, [*theirs, own], incumbents)
         else:
             winner = choose(measured, [*ours, *theirs], [*incumbents, rival, own], goal)
         started = default is not None and contenders[default].status == "ok"
@@ -135,8 +135,8 @@ class Contest:
             noisy=noisy,
         )
 
-    def _on_the_holders_threads(
-        self, measured: Measurements, ours: list[int], holders: list[int | None]
+    def _with_usual_threads(
+        self, measured: Measurements, ours: list[int], preferred: list[int | None]
     ) -> list[int]:
         """Those that use as many threads as the incumbent, or else as the default config.
 
@@ -147,13 +147,13 @@ class Contest:
             for position in ours
             if may_win(measured.contenders[position])
         }
-        holder = next((position for position in holders if position in threads), None)
-        return ours if holder is None else [p for p in threads if threads[p] == threads[holder]]
+        first = next((position for position in preferred if position in threads), None)
+        return ours if first is None else [p for p in threads if threads[p] == threads[first]]
 
-    def _through_noise(
+    def _noisy_winner(
         self, measured: Measurements, among: list[int | None], incumbents: list[int]
     ) -> int | None:
-        """The winner of a noisy final, in which a rival would keep a tie with anything.
+        """The winner of a final so noisy that the usual rule would call everything a tie.
 
         Other work only ever adds to a time, so each contender counts by the best that it has
         shown, here or in the search. An incumbent still stays unless it is clearly beaten.
@@ -193,8 +193,8 @@ class Contest:
         keeps_a_tie = final.noisy or {"incumbent", "rival"} & {
             *final.contenders[final.winner].roles
         }
-        holders = [again.index(final.winner)] if keeps_a_tie else []
-        winner = choose(replace(measured, noise=final.noise), range(len(again)), holders)
+        preferred = [again.index(final.winner)] if keeps_a_tie else []
+        winner = choose(replace(measured, noise=final.noise), range(len(again)), preferred)
         first = len(final.contenders)
         return replace(
             final,
@@ -206,17 +206,17 @@ class Contest:
         )
 
     def _neighbours(self, centre: Candidate, deadline: float) -> Measurements:
-        """Those that the search tried, and as many more as there is time to build and check."""
+        """Measures the neighbours that the search tried, and as many others as time allows."""
         around, width = self.screening.proposals.around(centre), self._subject.width
         untried = [c for c in around if not self._is_tried(c)]
-        last_call = time.monotonic() + _CHECKING_SHARE * (deadline - time.monotonic())
+        cutoff = time.monotonic() + _CHECKING_SHARE * (deadline - time.monotonic())
         for start in range(0, len(untried), width):
-            if time.monotonic() < last_call:
+            if time.monotonic() < cutoff:
                 batch = untried[start : start + width]
-                self._check_in_time(batch, last_call)
+                self._check_in_time(batch, cutoff)
         entered = [enter(self._trial(centre), "winner")]
         entered += [enter(self._trial(c), "neighbour") for c in around if self._is_tried(c)]
-        rounds = max(_SIDE_ROUNDS, self._effort.rounds[0] // 2)
+        rounds = max(_FEW_ROUNDS, self._effort.rounds[0] // 2)
         brief = replace(self._effort, rounds=(rounds, rounds), warm_rounds=0)
         return measure_in_rounds(self._subject, entered, brief, deadline=deadline, seed=self._seed)
 

@@ -11,8 +11,8 @@ from tuner.search.statistics import estimate, is_gain, noise_floor
 from tuner.search.subject import Rejected, Subject
 from tuner.store.records import ROLES_THAT_NEVER_WIN, Candidate, Contender, Goal, Role, Trial
 
-_ROUNDS_TO_PLAN = 1.5  # times the fewest: samples are sized so that this many fit the time left
-_SLOW_FINAL_S = 10.0  # a late final that has taken so long may end after fewer rounds
+_ROUNDS_TO_PLAN = 1.5  # samples are sized so that this many times the fewest rounds fit in time
+_SLOW_FINAL_S = 10.0  # past its deadline and this time, a final may end after _SLOW_ROUNDS
 _SLOW_ROUNDS = 5
 
 
@@ -87,9 +87,15 @@ def measure_sustained(
 
 
 def choose(
-    measured: Measurements, among: Sequence[int], holders: Sequence[int | None], goal: Goal = "min"
+    measured: Measurements,
+    among: Sequence[int],
+    preferred: Sequence[int | None],
+    goal: Goal = "min",
 ) -> int | None:
-    """The first of the `holders` that the best `among` these does not beat, or else that best."""
+    """The position of the winner `among` these positions, or None if none may win.
+
+    It is the first of the `preferred` over which the fastest shows no gain, or else the fastest.
+    """
     standing = [position for position in among if may_win(measured.contenders[position])]
     if not standing:
         return None
@@ -97,11 +103,11 @@ def choose(
         standing, key=lambda position: measured.contenders[position].value
     )
     leading = measured.contenders[best].samples
-    for holder in holders:
-        if holder is not None and holder in standing:
-            held = measured.contenders[holder].samples
-            if not is_gain(leading, held, measured.noise or 0.0, goal):
-                return holder
+    for position in preferred:
+        if position is not None and position in standing:
+            samples = measured.contenders[position].samples
+            if not is_gain(leading, samples, measured.noise or 0.0, goal):
+                return position
     return best
 
 

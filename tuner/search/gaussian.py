@@ -1,4 +1,4 @@
-"""A Gaussian process with a Matern-3/2 kernel and a length scale for each feature."""
+"""A Gaussian process with a Matern-3/2 covariance and a length scale for each feature."""
 
 from dataclasses import dataclass
 
@@ -18,13 +18,13 @@ _SHORTLIST = 256  # a batch is chosen among this many of the most promising poin
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Matern:
     lengths: Array
     signal: float
     noise: float
 
     @classmethod
-    def from_logs(cls, logs: Array) -> "Kernel":
+    def from_logs(cls, logs: Array) -> "Matern":
         values = np.exp(logs)
         return cls(values[:-2], values[-2], values[-1])
 
@@ -42,13 +42,13 @@ class Kernel:
         return linalg.cholesky(self(x, x) + (self.noise + _JITTER) * np.eye(len(x)), lower=True)
 
 
-def fit(x: Array, y: Array) -> Kernel:
-    """The most probable kernel, given targets `y` with no mean at the points `x`."""
+def fit(x: Array, y: Array) -> Matern:
+    """The most probable covariance, given targets `y` with no mean at the points `x`."""
     medians, sigmas = np.array([_LENGTH] * x.shape[1] + [_SIGNAL, _NOISE]).T
     centres = np.log(medians)
 
     def objective(logs: Array) -> tuple[float, Array]:
-        loss, gradient = surprise(Kernel.from_logs(logs), x, y)
+        loss, gradient = negative_log_likelihood(Matern.from_logs(logs), x, y)
         z = (logs - centres) / sigmas
         return loss + z @ z / 2, gradient + z / sigmas
 
@@ -56,44 +56,44 @@ def fit(x: Array, y: Array) -> Kernel:
     found = optimize.minimize(
         objective, centres, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 25}
     )
-    return Kernel.from_logs(found.x)
+    return Matern.from_logs(found.x)
 
 
-def surprise(kernel: Kernel, x: Array, y: Array) -> tuple[float, Array]:
-    """The negative log likelihood, and its gradient in the logs of the kernel's fields."""
-    factor = kernel.cholesky(x)
+def negative_log_likelihood(matern: Matern, x: Array, y: Array) -> tuple[float, Array]:
+    """Returns the value, and its gradient in the logs of the fields of `matern`."""
+    factor = matern.cholesky(x)
     inverse = linalg.cho_solve((factor, True), np.eye(len(x)))
     weights = inverse @ y
     slope = (inverse - np.outer(weights, weights)) / 2  # of the loss, in each covariance
-    r = kernel.distances(x, x)
-    decay = slope * kernel.signal * np.exp(-r)
+    r = matern.distances(x, x)
+    decay = slope * matern.signal * np.exp(-r)
     # The sum over pairs of decay * (x_i - x_j)**2, expanded so that no pair of rows is stored.
     spread = 2 * (decay.sum(1) @ (x * x) - (x * (decay @ x)).sum(0))
     gradient = np.append(
-        3 * spread / kernel.lengths**2, [(decay * (1 + r)).sum(), kernel.noise * np.trace(slope)]
+        3 * spread / matern.lengths**2, [(decay * (1 + r)).sum(), matern.noise * np.trace(slope)]
     )
     return y @ weights / 2 + np.log(np.diag(factor)).sum(), gradient
 
 
 class Posterior:
-    """What the process believes about `points` after seeing `y` at `x`."""
+    """The mean and variance at `points` after seeing `y` at `x`."""
 
-    def __init__(self, kernel: Kernel, x: Array, y: Array, points: Array) -> None:
-        factor = kernel.cholesky(x)
-        self._kernel, self._points = kernel, points
-        self._explained = linalg.solve_triangular(factor, kernel(x, points), lower=True)
+    def __init__(self, matern: Matern, x: Array, y: Array, points: Array) -> None:
+        factor = matern.cholesky(x)
+        self._matern, self._points = matern, points
+        self._explained = linalg.solve_triangular(factor, matern(x, points), lower=True)
         self.mean = linalg.solve_triangular(factor, y, lower=True) @ self._explained
-        self.variance = kernel.signal - (self._explained**2).sum(0)
+        self.variance = matern.signal - (self._explained**2).sum(0)
 
     def covariance(self, rows: NDArray[np.intp]) -> Array:
         points, explained = self._points[rows], self._explained[:, rows]
-        return self._kernel(points, points) - explained.T @ explained
+        return self._matern(points, points) - explained.T @ explained
 
     def choose(self, count: int, to_beat: Array, appeal: Array, pending: int) -> list[int]:
         """The `count` points most likely to fall far below `to_beat`, weighted by `appeal`.
 
         The first `pending` points are being measured. They, and each point chosen, are assumed to
-        come out as predicted, which spreads a batch out instead of asking one question many times.
+        come out as predicted, which spreads a batch out instead of choosing many similar points.
         """
         margin = to_beat - self.mean
         promise = (appeal * expected_improvement(margin, self.variance))[pending:]
@@ -106,7 +106,7 @@ class Posterior:
             promise[taken] = -np.inf
             row = step if step < pending else int(promise.argmax())
             taken.append(row)
-            column = covariance[row] / np.sqrt(covariance[row, row] + self._kernel.noise + _JITTER)
+            column = covariance[row] / np.sqrt(covariance[row, row] + self._matern.noise + _JITTER)
             covariance -= np.outer(column, column)
         return rows[taken[pending:]].tolist()
 

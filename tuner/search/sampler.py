@@ -31,7 +31,7 @@ MAX_OBSERVED = 192
 MAX_SCORED = 6144
 _REFIT_GROWTH = 1.15  # the length scales are fitted again when the results have grown by this
 _CHEAP_APPEAL = 1.5
-# Only a gain above this many standard deviations counts, so that no good basin holds the search.
+# Only a gain above this many standard deviations counts, so the search leaves a local optimum.
 _AMBITION = 0.4
 
 
@@ -54,7 +54,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         self._running: dict[int, int] = {}  # from a trial's number to its candidate
         self._trials_read = 0
         self._planned: deque[int] = deque()
-        self._kernel: gaussian.Kernel | None = None
+        self._matern: gaussian.Matern | None = None
         self._fitted_on = 0
 
     def infer_relative_search_space(
@@ -145,12 +145,12 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         levels = means[seen] + residuals
         kept = self._informative(levels)
         x, y = self._points[seen[kept]], residuals[kept]
-        if self._kernel is None or len(seen) >= _REFIT_GROWTH * self._fitted_on:
-            self._kernel, self._fitted_on = gaussian.fit(x, y), len(seen)
+        if self._matern is None or len(seen) >= _REFIT_GROWTH * self._fitted_on:
+            self._matern, self._fitted_on = gaussian.fit(x, y), len(seen)
         pending = [index for index in (*self._running.values(), *self._planned) if index >= 0]
         pending = pending[-MAX_OBSERVED:]
         pool = np.append(np.array(pending, int), self._pool())
-        posterior = gaussian.Posterior(self._kernel, x, y, self._points[pool])
+        posterior = gaussian.Posterior(self._matern, x, y, self._points[pool])
         to_beat = levels.min() - means[pool] - (0 if self._outward else _AMBITION)
         rows = posterior.choose(
             min(count, MAX_OBSERVED), to_beat, _appeal(pool, cheap), len(pending)
@@ -181,7 +181,7 @@ def _targets(costs: Array, seen: Indices, groups: Indices) -> tuple[Array, Array
     """
     failed = ~np.isfinite(costs)
     least = costs[~failed].min()
-    # As a speed, since then the model dwells on how the fast configs differ, and not the slow ones.
+    # Costs become speeds, so that the model fits the differences among the fast configs best.
     levels = -least / costs if least > 0 else costs.copy()
     means = np.full(groups.max() + 1, levels[~failed].mean())
     worst = levels[~failed].max()

@@ -32,16 +32,16 @@ class Screening:
         self._by_fingerprint: dict[str, Trial] = {}
         self._duplicates: dict[Candidate, Trial] = {}
         self._building: dict[Candidate, futures.Future[Any]] = {}
-        # What is proposed far ahead is proposed blind, which a short search cannot afford.
+        # A proposal cannot use the results of those still building, so a short search makes few.
         ahead = subject.width * 3 // 2 + 1 if subject.overlaps else subject.width
-        self._most_blind = max(_LEAST_WINDOW, trials // 2)
-        self._window = min(ahead, self._most_blind)
+        self._most_ahead = max(_LEAST_WINDOW, trials // 2)
+        self._window = min(ahead, self._most_ahead)
         for trial in earlier:
             self._record(trial)
 
     def build_ahead(self) -> None:
-        """Before `run`: enough to keep the builders busy through another problem's final."""
-        self._fill(min(self._window + self.subject.width, self._most_blind))
+        """Call it before `run`, to keep the compilers busy during the previous problem's final."""
+        self._fill(min(self._window + self.subject.width, self._most_ahead))
 
     def run(
         self,
@@ -75,7 +75,7 @@ class Screening:
         return trial.value if self.subject.goal == "min" else -trial.value
 
     def idle_parameters(self) -> list[str]:
-        """Those whose every value gives the same code and launch, wherever that is looked at."""
+        """The parameters that changed neither code nor launch in any config that was compared."""
         suspects: dict[tuple[str, str], list[Candidate]] = {}
         for duplicate, trial in self._duplicates.items():
             for name, _ in duplicate.config.items() - trial.config.items():

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from tuner.store.records import Goal
 
-LEAST_GAIN = 0.003  # two copies of one kernel can differ by this for good, by where they lie
+LEAST_GAIN = 0.003  # two copies of one kernel can differ by this, from their memory addresses
 _TRIM = 0.2  # of the samples at each end: timings have a long tail of interruptions
 
 

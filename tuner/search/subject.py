@@ -23,7 +23,7 @@ class Rejected(Exception):
 
 
 class Subject(ABC):
-    """Builds, checks and measures candidates. One that builds inside `trial` needs two methods."""
+    """Builds, checks and measures candidates. Only `trial` and `sampler` must be implemented."""
 
     name: str  # the `problem` of its trials
     goal: Goal = "min"
@@ -78,4 +78,4 @@ class Participants:
     first: Sequence[Candidate]  # tried before any other; each kernel should have one
     default: Candidate | None
     incumbents: Sequence[Candidate] = ()  # keep a tie, the first before the second
-    outward: bool = False  # search outward from the first config, for want of trials
+    outward: bool = False  # with few trials, try only configs near the best so far

@@ -14,8 +14,8 @@ from tuner.core.errors import TunerError, UsageError
 
 _CONNECT_S = 10
 _OBJECT_STORE_BYTES = 100 * 2**20  # only trials pass through it; Ray would take 30% of the memory
-# Despite its name, the second holds on Linux too: Ray then takes the loopback address as its own,
-# where it would aim a socket at a public one to learn another.
+# Despite its name, the second variable applies on Linux too. With it Ray takes the loopback address
+# as its own. Without it Ray finds its address by connecting a socket to a public host.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -62,7 +62,7 @@ def connected(address: str) -> Iterator[None]:
             return
         own = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
         if address not in ("local", "auto"):
-            _knock(address)
+            _require_reachable(address)
         try:
             ray.init(
                 address,
@@ -94,7 +94,7 @@ def living_nodes() -> list[Node]:
     ]
 
 
-def _knock(address: str) -> None:
+def _require_reachable(address: str) -> None:
     """Ray itself would go on trying a wrong address for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"ray://{address}")

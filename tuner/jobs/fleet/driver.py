@@ -1,4 +1,4 @@
-"""Gives Ray one task for each problem and model of device, and files what comes back."""
+"""Gives Ray one task for each problem and model of device, and records what comes back."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ from tuner.families.family import Family
 from tuner.jobs.fleet.cluster import living_nodes
 from tuner.jobs.fleet.family_files import FamilyFiles
 from tuner.jobs.fleet.pools import Pool, cause, find_pools
-from tuner.jobs.fleet.remote import Ledger, tune_problem
+from tuner.jobs.fleet.remote import TrialLog, tune_problem
 from tuner.jobs.tune.campaign import Campaign
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
@@ -41,8 +41,8 @@ class _Job:
     trials: list[Trial] = field(default_factory=list)
 
 
-class _Aside(Progress):
-    """Passes on only words, since trials of many problems arrive interleaved."""
+class _MessagesOnly(Progress):
+    """Passes on only notes and warnings, since trials of many problems arrive interleaved."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -64,7 +64,7 @@ class Driver:
         self._family_files = FamilyFiles(families)
         self._jobs: list[_Job] = []
         self._running: dict[Any, _Job] = {}
-        self._filed = self._finished = 0
+        self._recorded = self._finished = 0
         self._status = ""
 
     def run(self, rows_for: RowsFor) -> list[Campaign]:
@@ -74,12 +74,12 @@ class Driver:
         for warning in dict.fromkeys(w for pool in pools for w in pool.survey.facts.warnings):
             self._progress.warn(warning)
         campaigns = [self._campaign(pool, rows_for) for pool in pools]
-        ledger = ray.remote(Ledger).options(num_cpus=0, resources=_ON_THE_HEAD)
-        self._ledger: Any = ledger.remote()
+        trial_log = ray.remote(TrialLog).options(num_cpus=0, resources=_ON_THE_HEAD)
+        self._trial_log: Any = trial_log.remote()
         with contextlib.ExitStack() as stack:
             for campaign in campaigns:
                 stack.enter_context(campaign.open())
-            stack.callback(self._withdraw)
+            stack.callback(self._cancel_all)
             for pool, campaign in zip(pools, campaigns, strict=True):
                 self._submit(pool, campaign, start_up_s)
             self._collect()
@@ -93,7 +93,7 @@ class Driver:
     def _campaign(self, pool: Pool, rows_for: RowsFor) -> Campaign:
         facts = pool.survey.facts
         rows = rows_for(self._request, facts.device, pool.survey.ceilings.__getitem__)
-        return Campaign(self._request, rows, self._families, facts, _Aside(self._progress))
+        return Campaign(self._request, rows, self._families, facts, _MessagesOnly(self._progress))
 
     def _submit(self, pool: Pool, campaign: Campaign, start_up_s: float) -> None:
         self._progress.run_started(campaign.manifest, campaign.folder, 0, math.inf)
@@ -107,7 +107,7 @@ class Driver:
         for problem in sorted(campaign.waiting, key=campaign.share, reverse=True):
             part = campaign.share(problem) / all_shares
             seconds = part * budget_s
-            if self._request.budget_s:  # it is on the clock, which all the cards share
+            if self._request.budget_s:  # a budget is wall time, during which all the cards work
                 allotted_s = min(pool.cards * part, 1) * (budget_s - start_up_s)
                 seconds = max(allotted_s - start_up_s, 0)
             task = campaign.task(problem)
@@ -116,7 +116,7 @@ class Driver:
                 self._family_files,
                 pool.survey.facts,
                 seconds,
-                self._ledger,
+                self._trial_log,
                 len(self._jobs) - 1,
             )
             self._running[remote.remote(replace(task, families={}), *arguments)] = job
@@ -125,27 +125,27 @@ class Driver:
         reviewed = time.monotonic()
         while self._running:
             ended, _ = ray.wait(list(self._running), timeout=_POLL_S)
-            self._file_trials()  # a task's trials are all in the ledger before it ends
+            self._record_trials()  # a task's trials are all in the log before it ends
             for answer in ended:
                 job = self._running.pop(answer)
                 try:
-                    self._file_final(job, ray.get(answer))
+                    self._record_final(job, ray.get(answer))
                 except RayError as error:
                     self._progress.warn(f"{job.problem} failed: {cause(error)}")
             if time.monotonic() > reviewed + _REVIEW_S:
                 self._review()
                 reviewed = time.monotonic()
 
-    def _file_trials(self) -> None:
-        for index, trial in ray.get(self._ledger.since.remote(self._filed)):
+    def _record_trials(self) -> None:
+        for index, trial in ray.get(self._trial_log.since.remote(self._recorded)):
             job = self._jobs[index]
-            self._filed += 1
+            self._recorded += 1
             # A node that Ray has given up for lost may still be at work beside its successor.
             if all(trial.candidate != other.candidate for other in job.trials):
                 job.trials.append(trial)
                 job.campaign.add_trial(trial)
 
-    def _file_final(self, job: _Job, final: Final) -> None:
+    def _record_final(self, job: _Job, final: Final) -> None:
         job.campaign.add_final(final)
         self._finished += 1
         self._progress.problem_started(str(job.problem), len(job.trials), tuple(job.trials))
@@ -161,14 +161,14 @@ class Driver:
                 name = job.pool.survey.facts.device.name
                 self._progress.warn(f"{job.problem} failed: no node with {name} is left")
         done = f"{self._finished} of {len(self._jobs)} problems done"
-        status = f"{done}; trials: {self._filed}; nodes alive: {len(alive)}"
+        status = f"{done}; trials: {self._recorded}; nodes alive: {len(alive)}"
         if status != self._status:
             self._progress.note(status)
         self._status = status
 
-    def _withdraw(self) -> None:
+    def _cancel_all(self) -> None:
         """Frees the cards after Ctrl-C or an error, even if the connection stays."""
         with contextlib.suppress(RayError):
             for answer in self._running:
                 ray.cancel(answer, force=True)
-            ray.kill(self._ledger)
+            ray.kill(self._trial_log)

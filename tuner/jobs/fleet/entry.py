@@ -1,4 +1,4 @@
-"""The way in, which works without Ray far enough to say that it is missing."""
+"""Starts a run on a fleet. It can be imported without Ray, so as to report that Ray is missing."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""What runs on the cluster: a survey of each node, a task for each problem, and the ledger."""
+"""What runs on the cluster: a survey of each node, a task for each problem, and the trial log."""
 
 import statistics
 from collections import defaultdict
@@ -27,7 +27,7 @@ class Survey:
     ceilings: dict[str, Ceilings]  # by dtype, of those that the default workload needs
 
 
-class Ledger:
+class TrialLog:
     """An actor on the head node. Trials pass through it to the driver, and to a retried task."""
 
     def __init__(self) -> None:
@@ -58,17 +58,22 @@ def survey(device_name: str, family_files: FamilyFiles, default_rows: list[Row])
 
 
 def tune_problem(
-    task: Task, family_files: FamilyFiles, model: Facts, seconds: float, ledger: Any, key: Hashable
+    task: Task,
+    family_files: FamilyFiles,
+    model: Facts,
+    seconds: float,
+    trial_log: Any,
+    key: Hashable,
 ) -> Final:
-    """Ray runs this again elsewhere if its node is lost, and it then goes on from the ledger."""
-    earlier = [*task.earlier, *ray.get(ledger.of.remote(key))]
+    """Ray runs this again elsewhere if its node is lost, and it then goes on from the log."""
+    earlier = [*task.earlier, *ray.get(trial_log.of.remote(key))]
     task = replace(task, families=family_files.unpack())
     with Supervisor(model.name) as supervisor:
         _require_model(supervisor.facts.device, model.device)
         tuning = Tuning(replace(task, earlier=retimed(earlier, task, supervisor)), supervisor)
         # Only this node knows its own home, user and host.
         final = tuning.run(
-            lambda trial: ray.get(ledger.add.remote(key, without_private_text(trial))), seconds
+            lambda trial: ray.get(trial_log.add.remote(key, without_private_text(trial))), seconds
         )
         return without_private_text(final)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 _LEAST_PROBLEM_S = 0.25  # a check, PyTorch's back ends and the fewest rounds of a final
 _SLACK, _SLACK_S = 0.2, 3.0  # an overrun of this part of the budget, or of so long, is near enough
-_PACE_AFTER = 3  # late problems; the first ones also pay for compiles that the rest share
+# The pace is judged only after this many problems ran late. The first ones include shared compiles.
+_PACE_AFTER = 3
 
 
 class Overrun:
@@ -23,7 +24,7 @@ class Overrun:
             self._shortest_s = min(self._shortest_s, seconds)
 
     def review(self, waiting: int) -> None:
-        """Before each problem, and after the last. `waiting` counts those that must go in turn."""
+        """Call it before each problem and after the last, with the number that are left."""
         each_s = self._shortest_s if self._late >= _PACE_AFTER else _LEAST_PROBLEM_S
         self.expect(waiting * each_s)
 

@@ -75,7 +75,7 @@ class Campaign:
         self._precedence.at_start = dict(self._publisher.stored)
 
         same_model, relatives = shipped_entries(device, self._searched, progress.warn)
-        # Ours would hide a shipped entry from the runtime, so that one has to be beaten too.
+        # The user's file takes precedence over a shipped one, so a shipped entry competes too.
         self._entries = {entry.problem: entry for entry in same_model} | self._publisher.stored
         self._hints = Hints(
             ((problem, choices(entry)[-1]) for problem, entry in self._entries.items()),
@@ -108,7 +108,7 @@ class Campaign:
             for name, final in self.finals.items():
                 hidden = with_hidden_values(final, self._aliases)
                 self._precedence.note_earlier(self._problems[name], hidden)
-            # A kill may have come before their entries, or the file may have been moved away.
+            # An interrupted run may not have stored these winners, or its file may be gone.
             self._publish(*self.finals.values())
             try:
                 yield self._writer
@@ -137,11 +137,11 @@ class Campaign:
             incumbents=choices(entry) if entry else (),
             hints=self._hints.of(problem),
             earlier=tuple(self._earlier[problem.as_shape()]),
-            punctual=self._request.budget_s is not None,
+            strict_budget=self._request.budget_s is not None,
         )
 
     def share(self, problem: Problem) -> float:
-        """Of the budget; an average problem has 1."""
+        """Its part of the budget, where an average problem has 1."""
         return self._shares[problem]
 
     def trials(self, problem: Problem) -> int:
@@ -156,7 +156,7 @@ class Campaign:
         return whole * sum(map(self._shares.__getitem__, self.waiting)) / len(self._shares)
 
     def deadline(self, started: float) -> float:
-        """Only the user's own budget pays for all of a slow start-up, as from a cold disk."""
+        """A slow start-up counts in full against `--budget`, but only in part against a default."""
         if self._request.budget_s is None:
             started = max(started, time.monotonic() - START_UP_S)
         return started + self.budget_s()

@@ -1,4 +1,4 @@
-"""Between finals and lookup entries, in both directions."""
+"""Makes a lookup entry from a final, and reads the candidates for a final from entries."""
 
 from collections.abc import Callable, Container, Mapping
 
@@ -73,7 +73,10 @@ def choices(entry: Entry) -> tuple[Candidate, ...]:
 def shipped_entries(
     device: Device, kernels: Container[str], warn: Callable[[str], None]
 ) -> tuple[list[Entry], list[Entry]]:
-    """This model's, and then related GPUs' with the closest first, whose best is of `kernels`."""
+    """The shipped entries of this model, and those of related GPUs with the closest first.
+
+    An entry is left out unless our best config in it belongs to one of `kernels`.
+    """
     ours: list[Entry] = []
     relatives: list[Entry] = []
     files = read_files([sorted(shipped("results").glob("*.json"))], warn)

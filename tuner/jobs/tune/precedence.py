@@ -13,9 +13,10 @@ from tuner.store.run import run_start
 
 
 class Precedence:
-    """A run replaces the entries that it has met, and gives way to faster ones stored meanwhile.
+    """Decides whether a run's new entry replaces the one in the lookup file.
 
-    A resumed run also gives way to whatever has come since it first began.
+    It replaces an entry that took part in its final. It leaves one that another run has stored
+    meanwhile if that is better, and a resumed run leaves any that is newer than its own start.
     """
 
     def __init__(self, runs: Path, manifest: Manifest, is_resumed: bool) -> None:
@@ -33,7 +34,7 @@ class Precedence:
     def replaces(self, new: Entry, old: Entry) -> bool:
         if still_holds(old, new):
             return False
-        if old.run == self._id:  # it is of this very final, unless the logs have lost their end
+        if old.run == self._id:  # from this run: replace it only if its final had to be held again
             return new.problem not in self._met
         is_overtaken = old != self.at_start.get(new.problem) and _is_better(old, new)
         if is_overtaken or (self._is_resumed and self._is_newer(old, new)):
@@ -46,9 +47,9 @@ class Precedence:
         if started and started > self._started:
             return True
         met = self._met.get(new.problem)
-        if met is None or Candidate(old.kernel, old.config) in met:
+        if met is None or old.candidate in met:
             return False
-        # Our final never met it, so a merge or an editor may have put it there since.
+        # It was not in our final, so a merge or an editor may have put it there since.
         return started is None or _is_better(old, new)
 
 

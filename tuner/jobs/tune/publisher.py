@@ -7,9 +7,10 @@ from tuner.core.device import Device
 from tuner.core.problem import Problem
 from tuner.store.lookup import Entry, Replaces, Warn, open_lookup, update_folder
 
-# Each write rewrites the whole file. So entries wait until they are this part of it...
+# Each write rewrites the whole file, so new entries are collected. They are written once they make
+# up _LEAST_PART of the file, or sooner if writing takes at most _MOST_TIME of the run's time.
 _LEAST_PART = 1 / 100
-_MOST_TIME = 1 / 20  # ...or until writing takes no more than this part of the run's time
+_MOST_TIME = 1 / 20
 
 
 class Publisher:

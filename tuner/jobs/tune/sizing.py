@@ -17,7 +17,7 @@ _FLOPS_PER_BYTE = {"gpu": 150.0, "gpu fp32": 30.0, "cpu": 10.0}
 
 
 def fitted(rows: list[Row], device: Device, ceilings: Callable[[str], Ceilings]) -> list[Row]:
-    """In dtypes that the device has, and small enough for its measured speed."""
+    """The rows in dtypes that the device has, shrunk to suit its measured speed."""
 
     def fit(problem: Problem) -> Problem:
         problem = replace(problem, dtype=_native(problem.dtype, device))

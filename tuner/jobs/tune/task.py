@@ -34,7 +34,7 @@ class Task:
     incumbents: tuple[Candidate, ...] = ()  # the lookup entry's choice, and then its own best
     hints: tuple[Candidate, ...] = ()  # winners on similar problems, the nearest first
     earlier: tuple[Trial, ...] = ()  # of an interrupted run
-    punctual: bool = False  # the user set the budget, so late builds may not overdraw it
+    strict_budget: bool = False  # the user set the budget, so late builds may not extend it
 
 
 class Tuning:
@@ -111,7 +111,7 @@ def phases_s(task: Task, seconds: float) -> tuple[float, float, float]:
     """The search's time, the most that late builds may add to it, and the least for the final."""
     search_s = seconds * (1 - task.effort.final_share)
     half_final_s = seconds * task.effort.final_share / 2
-    return search_s, half_final_s if task.punctual else _GRACE * search_s, half_final_s
+    return search_s, half_final_s if task.strict_budget else _GRACE * search_s, half_final_s
 
 
 def _candidates(task: Task, device: Device) -> Participants:
