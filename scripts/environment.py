@@ -25,7 +25,8 @@ PYTHON = VENV / "bin" / "python"
 
 OLDEST_TORCH = (2, 10)
 TESTED_TORCH = "torch==2.13.0"  # installed where there is none
-NVRTC = ("cuda-bindings==13.*", "nvidia-cuda-nvrtc==13.0.*")  # for tests, if PyTorch brings none
+# For tests, if PyTorch brings none. The last has headers such as cuda_fp16.h.
+NVRTC = ("cuda-bindings==13.*", "nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-runtime==13.0.*")
 _BUILD_INPUTS = ("pyproject.toml", "setup.py", "tuner/backends/*.cpp", "tuner/backends/*.h")
 
 

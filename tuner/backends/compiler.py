@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,10 +15,19 @@ from tuner.core.paths import shipped
 from tuner.core.text import printable
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:"([^"]+)"|<([^>\n]+)>)', re.MULTILINE)
+# A variable, a template's parameter or an enumerator, whose name is in capitals as a macro's is.
+_DECLARATION = re.compile(
+    r"\b(?:int|long|short|unsigned|bool|char|float|double|auto|typename|class|struct|using|\w+_t)"
+    r" +([A-Z_][A-Z0-9_]*)\b|[{,] *([A-Z_][A-Z0-9_]*) *=(?!=)"
+)
 
 
 class CompileError(TunerError):
     """This source does not compile with these macros; another config may."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log  # all that the compiler said
 
 
 @dataclass(frozen=True)
@@ -26,11 +36,16 @@ class Source:
     defines: tuple[tuple[str, str], ...]
     vendor: str
     arch: str  # compute_NN asks NVRTC for PTX, which the driver finishes for the card
+    # The rest is for users' templates. Our own kernels include nothing from outside.
+    include: tuple[Path, ...] = ()
+    options: tuple[str, ...] = ()
+    toolkit_headers: bool = False  # whether to search those of CUDA or HIP, where there are any
 
     @property
     def flags(self) -> list[str]:
-        folders = (self.path.parent, shipped("kernels"))
-        return [*(f"-I{f}" for f in folders), *(f"-D{n}={value}" for n, value in self.defines)]
+        folders = (self.path.parent, shipped("kernels"), *self.include)
+        macros = (f"-D{name}={value}" for name, value in self.defines)
+        return [*(f"-I{folder}" for folder in folders), *macros, *self.options]
 
 
 @dataclass(frozen=True)
@@ -68,7 +83,7 @@ class Compiler(Protocol):
     def build(self, source: Source) -> Binary: ...
 
 
-def source_files(path: Path) -> dict[Path, bytes]:
+def source_files(path: Path, include: Sequence[Path] = ()) -> dict[Path, bytes]:
     """The file and all that it includes, the system's headers aside, in a fixed order."""
     files: dict[Path, bytes] = {}
     pending = [path.resolve()]
@@ -78,14 +93,30 @@ def source_files(path: Path) -> dict[Path, bytes]:
         limits.SOURCE_BYTES.check(current.stat().st_size, printable(str(current)))
         files[current] = current.read_bytes()
         for quoted, bracketed in _INCLUDE.findall(files[current]):
-            folders = [current.parent] * bool(quoted) + [path.parent, shipped("kernels")]
+            folders = [current.parent] * bool(quoted) + [path.parent, shipped("kernels"), *include]
             places = [folder / os.fsdecode(quoted or bracketed) for folder in folders]
             pending += [place.resolve() for place in places if place.is_file()][:1]
     return files
 
 
-def source_hash(path: Path) -> str:
-    return hashlib.sha256(b"\0".join(source_files(path).values())).hexdigest()[:16]
+def source_hash(path: Path, include: Sequence[Path] = ()) -> str:
+    return files_hash(source_files(path, include))
+
+
+def files_hash(files: Mapping[Path, bytes]) -> str:
+    return hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16]
+
+
+def failure(source: Source, log: str) -> CompileError:
+    """The error for a failed build. Every compiler quotes the offending lines in its log."""
+    declared = {name for match in _DECLARATION.findall(log) for name in match}
+    clashes = [
+        f"the tuner defines {name} as a macro, and the source declares that name too; "
+        "rename it there"
+        for name, _ in source.defines
+        if name in declared
+    ]
+    return CompileError("\n".join([*clashes, first_errors(log)]), log)
 
 
 def first_errors(log: str) -> str:

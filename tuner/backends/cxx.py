@@ -10,7 +10,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
+from tuner.backends.compiler import Binary, CompileError, Resources, Source, failure
 from tuner.core.errors import TunerError
 
 _FLAGS = ("-std=c++17", "-O2", "-fopenmp", "-ffp-contract=fast")
@@ -71,7 +71,8 @@ def flags(source: Source) -> list[str]:
 def build(source: Source) -> Binary:
     import ninja
 
-    command = shlex.join([*compiler(), *flags(source), *_LIBRARY_FLAGS, str(source.path)])
+    # The linker heeds a user's -l only if it follows the source.
+    command = shlex.join([*compiler(), str(source.path), *flags(source), *_LIBRARY_FLAGS])
     with tempfile.TemporaryDirectory(prefix="attention-tuner-") as folder:
         Path(folder, "build.ninja").write_bytes(_NINJA_FILE.encode())
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
@@ -79,7 +80,7 @@ def build(source: Source) -> Binary:
         if status and "-lomp" in log:
             raise CompileError("clang++ lacks OpenMP; install it, as with `apt install libomp-dev`")
         if status:
-            raise CompileError(first_errors(log.partition("FAILED: ")[0]))
+            raise failure(source, log.partition("FAILED: ")[0])
         return Binary(Path(folder, "kernel.so").read_bytes(), Resources())
 
 

@@ -9,8 +9,8 @@ import os
 import re
 import subprocess
 
-from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
-from tuner.backends.rocm import find_library, loading_order
+from tuner.backends.compiler import Binary, CompileError, Resources, Source, failure
+from tuner.backends.rocm import find_library, header_folders, loading_order
 from tuner.core.errors import TunerError
 from tuner.core.interpreter import python_command
 
@@ -74,7 +74,9 @@ def build(source: Source) -> Binary:
         hiprtc[f"hiprtcGet{what}"](program, buffer)
         return buffer.raw
 
-    words = [*map(os.fsencode, (f"--offload-arch={source.arch}", *_OPTIONS, *source.flags))]
+    flags = [f"--offload-arch={source.arch}", *_OPTIONS, *source.flags]
+    flags += (f"-I{folder}" for folder in (header_folders() if source.toolkit_headers else ()))
+    words = [*map(os.fsencode, flags)]
     options = (ctypes.c_char_p * len(words))(*words)
     text, name = source.path.read_bytes(), os.fsencode(source.path.name)
     program = ctypes.c_void_p()
@@ -84,7 +86,7 @@ def build(source: Source) -> Binary:
         status = hiprtc.hiprtcCompileProgram(program, len(words), options)
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if status:
-            raise CompileError(first_errors(log))
+            raise failure(source, log)
         return Binary(fetch("Code"), _resources(log))
     finally:
         hiprtc.hiprtcDestroyProgram(ctypes.byref(program))

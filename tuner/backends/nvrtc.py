@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from tuner.backends.compiler import Binary, CompileError, Resources, Source, first_errors
+from tuner.backends.compiler import Binary, Resources, Source, failure
 from tuner.core.device import cuda_target
 from tuner.core.errors import TunerError
 
@@ -45,6 +45,7 @@ def build(source: Source) -> Binary:
     target = cuda_target(source.arch, architectures()) or source.arch
     options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=-v"]
     options += source.flags
+    options += (f"-I{folder}" for folder in (_header_folders() if source.toolkit_headers else ()))
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache logs no registers or spills
     text, name = source.path.read_bytes(), os.fsencode(source.path.name)
@@ -54,12 +55,19 @@ def build(source: Source) -> Binary:
         raw_log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         log = raw_log.decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(first_errors(log))
+            raise failure(source, log)
         if target.startswith("compute_"):
             return Binary(fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), Resources())
         return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), _resources(log))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _header_folders() -> list[str]:
+    """CUDA's, from the wheels that come with PyTorch or else from a toolkit."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return [*filter(None, map(find_nvidia_header_directory, ("cudart", "cccl")))]
 
 
 def _resources(log: str) -> Resources:

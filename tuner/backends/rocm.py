@@ -40,6 +40,12 @@ def loading_order(name: str) -> list[str]:
     return [*(str(path) for path in needed if path.is_absolute() and path.exists()), library]
 
 
+def header_folders() -> list[Path]:
+    """The first folder that has HIP's headers, in the order in which libraries are sought."""
+    folders = (libraries.with_name("include") for libraries in _folders() if libraries.name)
+    return [folder for folder in folders if (folder / "hip/hip_runtime.h").is_file()][:1]
+
+
 def _folders() -> Iterator[Path]:
     for package in _WHEELS:
         if spec := importlib.util.find_spec(package):

@@ -10,7 +10,16 @@ from tuner.cli.tune import tune, tune_options
 from tuner.core.errors import UsageError
 
 # Each is a module of this package with a click `command`, which imports its job when it runs.
-SUBCOMMANDS: list[str] = ["bench", "doctor", "export", "merge", "report", "reproduce", "show"]
+SUBCOMMANDS: list[str] = [
+    "bench",
+    "compile",
+    "doctor",
+    "export",
+    "merge",
+    "report",
+    "reproduce",
+    "show",
+]
 
 
 @click.group(

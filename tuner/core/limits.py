@@ -57,6 +57,7 @@ RESULT_DIGITS = Limit(1_500, "digits", "use smaller numbers")
 RESULT_ITEMS = Limit(1_000, "items", "use a shorter one")
 
 SOURCE_BYTES = Limit(64 * _MIB, "bytes", _WRONG_FILE)
+COMPILER_LOG_CHARACTERS = 1_000_000  # that a trial keeps
 COMMAND_LENGTH = Limit(2_000_000, "characters", "put the long part in a script")
 PATTERN_LENGTH = Limit(2_000, "characters", "match only the text beside the number")
 MATCH_SECONDS = 5  # of processor time, and one more for each million characters of output

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import final
 
-from tuner.backends.compiler import Source, source_hash
+from tuner.backends.compiler import Source, files_hash, source_files
 from tuner.backends.plan import Plan
 from tuner.core.config import Config, Value
 from tuner.core.device import Device
@@ -51,6 +51,8 @@ class Family(ABC):
     parameters: Mapping[str, Parameter]
     operation: Operation = FORWARD
     features: frozenset[str] = RELEASED_FEATURES  # a problem with any other is refused
+    contiguous: bool = False  # it ignores strides, so that other tensors are copied for it
+    writes_lse: bool = True  # one that does not serves no call that needs the log-sum-exp
 
     @final
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -97,7 +99,11 @@ class Family(ABC):
 
     @functools.cached_property
     def source_hash(self) -> str:
-        return source_hash(self.path)
+        return files_hash(self.files())
+
+    def files(self) -> dict[Path, bytes]:
+        """Its source, and then all that this includes, as they are on the disk now."""
+        return source_files(self.path)
 
     def source(self, variant: Variant, config: Config, device: Device) -> Source:
         """The template with its macros: the variant's, and each parameter's name in capitals."""

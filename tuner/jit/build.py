@@ -25,8 +25,9 @@ def binary_key(source: Source) -> str:
 
 def _source_key(source: Source) -> str:
     """All that decides what a binary computes and where it runs, whichever compiler made it."""
-    flags = compiler_for(source.vendor).users_flags()
-    return cache_key(source_hash(source.path), source.defines, source.vendor, source.arch, flags)
+    flags = compiler_for(source.vendor).users_flags() + list(source.options)
+    text = source_hash(source.path, source.include)
+    return cache_key(text, source.defines, source.vendor, source.arch, flags)
 
 
 def _cached(source: Source) -> Binary | None:

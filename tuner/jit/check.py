@@ -16,7 +16,7 @@ from tuner.families.user import UserKernel
 from tuner.jit.cases import Case, awkward_cases, awkward_problems
 from tuner.jit.kernel import Kernel
 from tuner.operations.expected import largest_gap
-from tuner.operations.inputs import conform, torch_dtype
+from tuner.operations.inputs import packed, torch_dtype
 from tuner.operations.operands import Operand
 from tuner.store.cache import cache_key, has_passed, note_passed
 
@@ -24,6 +24,11 @@ _GUARD_ELEMENTS = 16384
 _GUARD_VALUE = 77.0
 _FEWEST_AWKWARD = 3
 _CHECK_VERSION = 2  # raise it when the check gets stricter, so that caches forget old passes
+_STRIDES_HINT = (
+    "It passes on contiguous copies of these tensors, so go by the strides, or set "
+    "contiguous = true in [kernel]"
+)
+_LSE_HINT = "; if the kernel writes none, set lse = false in [kernel]"
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ def check(kernel: Kernel, cases: Iterable[Case]) -> Verdict:
         if kernel.family.refusal(case.inputs.problem, kernel.backend.device):
             continue
         latest = _run(kernel, case)
+        if latest.fault and not latest.wrote_outside and _blames_strides(kernel, case):
+            latest = replace(latest, fault=f"{latest.fault}. {_STRIDES_HINT}")
         verdict = verdict.followed_by(latest) if verdict else latest
         if verdict.fault:
             break
@@ -96,9 +103,19 @@ def _pass_key(kernel: Kernel) -> str:
     return cache_key(_CHECK_VERSION, code, kernel.variant, config, device.identity)
 
 
+def _blames_strides(kernel: Kernel, failed: Case) -> bool:
+    if not isinstance(kernel.family, UserKernel) or kernel.family.contiguous:
+        return False
+    if (copies := packed(failed.inputs)) is failed.inputs:
+        return False
+    return not _run(kernel, Case(failed.name, copies, answer=failed.reference)).fault
+
+
 def _run(kernel: Kernel, case: Case) -> Verdict:
     """Launches twice, the second time without the optional results."""
-    inputs = conform(case.inputs)
+    inputs = kernel.conform(case.inputs)
+    if kernel.family.contiguous and inputs is not case.inputs:
+        case = Case(case.name, inputs, answer=case.reference)  # so that the copies are watched
     binding, device = kernel.bind(inputs), inputs.query.device
 
     def guarded(operand: Operand) -> _Guarded:
@@ -130,6 +147,8 @@ def _run(kernel: Kernel, case: Case) -> Verdict:
             return failed(f"{count} are unwritten or not finite", error=math.inf)
         if error > expected.tolerance:
             above = f"is above the tolerance {expected.tolerance:.3g}"
+            if operand.optional and isinstance(kernel.family, UserKernel) and result.isnan().all():
+                above += _LSE_HINT
             return failed(f"{expected.label} error {error:.3g} {above}")
         if operand not in second or torch.equal(result, again := second[operand].inside):
             continue

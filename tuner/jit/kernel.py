@@ -17,7 +17,7 @@ from tuner.backends.plan import Plan
 from tuner.core.config import Config
 from tuner.core.problem import Problem, Variant
 from tuner.families.family import Family
-from tuner.operations.inputs import Inputs, conform, kernel_strides, torch_dtype
+from tuner.operations.inputs import Inputs, conform, kernel_strides, packed, torch_dtype
 from tuner.operations.operands import Layout, Operand
 from tuner.operations.operation import present
 
@@ -38,7 +38,10 @@ class Kernel:
         self.variant = variant
         self.config = config
         self.binary = binary
-        self.written = dict(present(family.operation.written, variant))
+        written = present(family.operation.written, variant)
+        self.written = {
+            o: element for o, element in written if family.writes_lse or o.name != "lse"
+        }
         key = (backend.torch_device, binary.digest)
         if key not in _modules:
             _modules[key] = backend.load(binary.code)
@@ -47,26 +50,30 @@ class Kernel:
     def plan(self, problem: Problem) -> Plan:
         return self.family.plan(problem, self.variant, self.config, self.backend.device)
 
+    def conform(self, inputs: Inputs) -> Inputs:
+        """The same call as this kernel needs it; `inputs` itself if it already is so."""
+        return packed(conform(inputs)) if self.family.contiguous else conform(inputs)
+
     def bind(self, inputs: Inputs) -> "Binding":
         """Prepares calls on tensors shaped and strided like these, which `conform` has returned."""
         return Binding(self, inputs)
 
     def attend(self, inputs: Inputs) -> Attend:
         """A callable for tensors shaped, strided and aligned like these, whatever that is."""
-        conformed = conform(inputs)
+        conformed = self.conform(inputs)
         binding = self.bind(conformed)
         if conformed is inputs:
             return binding
 
         def copy_first(*read: Tensor | None) -> Tensor:
-            result = binding(*conform(inputs.with_tensors(*read)).tensors)
+            result = binding(*self.conform(inputs.with_tensors(*read)).tensors)
             return binding.unpadded([result])[0]
 
         return copy_first
 
     def __call__(self, inputs: Inputs) -> list[Tensor]:
         """Every result, for any inputs of this variant."""
-        conformed = conform(inputs)
+        conformed = self.conform(inputs)
         binding = self.bind(conformed)
         return binding.unpadded(binding.all_results(*conformed.tensors))
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from tuner.backends.compiler import Binary, CompileError
 from tuner.backends.plan import Plan
+from tuner.core import limits
 from tuner.core.errors import UsageError
+from tuner.core.privacy import excerpt
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
@@ -112,6 +114,7 @@ class AttentionSubject(Subject):
                 self._plausible(outcome.time_us)
         except Rejected as fault:
             found |= {"status": fault.status, "reason": fault.reason, "time_us": None}
+            found["output"] = excerpt(fault.log, limits.COMPILER_LOG_CHARACTERS)
         return Trial(problem=self.name, kernel=candidate.kernel, config=candidate.config, **found)
 
     def sampler(self, candidate: Candidate) -> Sampler:
@@ -134,7 +137,7 @@ class AttentionSubject(Subject):
         try:
             binary = self.build(candidate).result()
         except CompileError as error:
-            raise Rejected("compile_error", str(error)) from None
+            raise Rejected("compile_error", str(error), error.log) from None
         self._built.add(self.build_key(candidate))
         return Built(candidate, binary)
 

@@ -116,6 +116,19 @@ def conform(inputs: Inputs) -> Inputs:
     return Inputs.from_named(problem, named | copies, inputs.scale) if copies else inputs
 
 
+def packed(inputs: Inputs) -> Inputs:
+    """With every tensor contiguous, a mask in its own broadcast shape; `inputs` if it is so."""
+    named, copies = inputs.named, {}
+    for operand in operation_of(inputs.problem).read:
+        if (tensor := named.get(operand.name)) is None:
+            continue
+        if operand.layout is Layout.MASK and tensor.shape != inputs.problem.mask_sizes:
+            tensor = tensor[tuple(map(slice, inputs.problem.mask_sizes))]
+        if (tensor := tensor.contiguous()) is not named[operand.name]:
+            copies[operand.name] = tensor
+    return Inputs.from_named(inputs.problem, named | copies, inputs.scale) if copies else inputs
+
+
 def kernel_strides(tensor: Tensor) -> tuple[int, ...]:
     """PyTorch leaves any number as the stride of a dimension of size 1; kernels get 0."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)

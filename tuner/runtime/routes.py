@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.families.user import UserKernel
 from tuner.jit.kernel import Attend, Kernel
-from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs, conform
+from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs
 from tuner.runtime import modes
 from tuner.runtime.call import Call, Result
 from tuner.runtime.errors import refusing_as_ours
@@ -32,8 +33,9 @@ def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None)
     )
     if not (inputs.query is call.query and inputs.key is call.key and inputs.value is call.value):
         return _folding(route, call)
-    # Beside four-dimensional rows a mask only gains leading ones, and a kernel takes its address.
-    if inputs.mask is None or inputs.mask is call.mask or isinstance(server, Kernel):
+    # Beside four-dimensional rows a mask only gains leading ones, and our kernels take its address.
+    built_in = isinstance(server, Kernel) and not isinstance(server.family, UserKernel)
+    if inputs.mask is None or inputs.mask is call.mask or built_in:
         return route
     mask_shape = inputs.mask.shape
     return lambda query, key, value, mask: route(query, key, value, mask.view(mask_shape))
@@ -65,7 +67,7 @@ def _calls_like(call: Call) -> Callable[..., Call]:
 
 def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
     problem, scale, names = inputs.problem, inputs.scale, tuple(inputs.named)
-    conformed = conform(inputs)
+    conformed = kernel.conform(inputs)
     binding, copies = kernel.bind(conformed), conformed is not inputs
     if not (copies or return_lse):
         return binding.__call__
@@ -74,7 +76,7 @@ def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
     def route(*tensors: Tensor | None) -> Result:
         if copies:
             named = dict(zip(names, tensors, strict=True))
-            tensors = conform(Inputs.from_named(problem, named, scale)).tensors
+            tensors = kernel.conform(Inputs.from_named(problem, named, scale)).tensors
         output, *lse = binding.all_results(*tensors) if return_lse else [binding(*tensors)]
         if padded:  # dense, so that the caller can view it
             output = output[..., : problem.v_head_dim].clone()

@@ -133,7 +133,8 @@ class _Selector:
         why = "one of ours was asked for" if self._wanted else "PyTorch has no fused kernel for it"
         refusals = []
         for family in families:
-            kernel = family.refusal(self._problem, self._device) or self._default_kernel(family)
+            refusal = family.refusal(self._problem, self._device) or self._call_refusal(family)
+            kernel = refusal or self._default_kernel(family)
             if isinstance(kernel, Kernel):
                 return Selection(functools.partial(self._default, why, family), kernel)
             refusals.append(f"{family.name}: {kernel}")
@@ -141,6 +142,12 @@ class _Selector:
 
     def _is_wanted(self, kernel: str) -> bool:
         return self._wanted in (None, kernel, None if kernel == "torch" else "own")
+
+    def _call_refusal(self, family: Family) -> str | None:
+        """Why it cannot serve this call, for a reason that is no part of the problem."""
+        if self._call.options.return_lse and not family.writes_lse:
+            return "it gives no log-sum-exp"
+        return None
 
     def _untuned(self, subject: str) -> Account:
         """PyTorch serves. Tuning is advised only if some family could take part in it."""
@@ -175,6 +182,8 @@ class _Selector:
         kernel: Kernel | str
         if choice.kernel in catalog.family_names():
             family = catalog.family(choice.kernel)
+            if self._call_refusal(family):
+                return None
             config = family.resolve(choice.config, self._problem, self._device, self._variant)
             if isinstance(config, Config):
                 kernel = self._load(Recipe(family, self._variant, config, self._problem))

@@ -16,10 +16,11 @@ Sampler = Callable[[float], float]
 class Rejected(Exception):
     """This candidate has failed; others may not."""
 
-    def __init__(self, status: Status, reason: str) -> None:
-        super().__init__(status, reason)
+    def __init__(self, status: Status, reason: str, log: str = "") -> None:
+        super().__init__(status, reason, log)
         self.status = status
         self.reason = reason
+        self.log = log  # of a compiler
 
 
 class Subject(ABC):

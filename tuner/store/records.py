@@ -85,7 +85,7 @@ class Trial:
     fingerprint: str = ""  # equal for configs with the same code and launch
     binary_digest: str = ""  # these two go into the winner's lookup entry
     plan_digest: str = ""
-    output: str = ""  # what a whole program printed
+    output: str = ""  # what a whole program printed, or the log of a build that failed
 
     def __post_init__(self) -> None:
         if self.status == "ok" and self.time_us is None and self.metric is None:

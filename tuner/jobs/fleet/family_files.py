@@ -1,11 +1,10 @@
 """The families of a run on their way to a node, which need not share the driver's files."""
 
-import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuner.backends.compiler import source_files, source_hash
+from tuner.backends.compiler import files_hash
 from tuner.core.errors import TunerError
 from tuner.core.paths import cache_folder, shipped
 from tuner.families.family import Family
@@ -18,9 +17,9 @@ class FamilyFiles:
 
     def __init__(self, families: Mapping[str, Family]) -> None:
         self._families = families
-        self._hashes = {name: source_hash(family.path) for name, family in families.items()}
+        self._hashes = {name: files_hash(family.files()) for name, family in families.items()}
         self._files = {
-            name: _own_files(family.path)
+            name: _own_files(family)
             for name, family in families.items()
             if isinstance(family, UserKernel)
         }
@@ -28,14 +27,13 @@ class FamilyFiles:
     def unpack(self) -> dict[str, Family]:
         """Raises TunerError if this node would compile another source than the driver's."""
         families = dict(self._families)
-        for name, files in self._files.items():
+        for name, (kernel, files) in self._files.items():
             folder = cache_folder() / "sources" / self._hashes[name]
             for path, content in files.items():
                 replace_atomically(folder / path, content)
-            families[name] = copy.copy(families[name])
-            families[name].path = folder / next(iter(files))
+            families[name] = kernel.moved(folder.joinpath)
         for name, family in families.items():
-            if source_hash(family.path) != self._hashes[name]:
+            if files_hash(family.files()) != self._hashes[name]:
                 raise TunerError(
                     f"its source of {name} differs from the driver's; "
                     "install the same attention-tuner on every node"
@@ -43,10 +41,14 @@ class FamilyFiles:
         return families
 
 
-def _own_files(source: Path) -> dict[Path, bytes]:
-    """The source first, and then the user's headers, all relative to the folder that holds them."""
-    (first, text), *headers = source_files(source).items()
+def _own_files(kernel: UserKernel) -> tuple[UserKernel, dict[Path, bytes]]:
+    """The kernel and the user's files, with paths relative to the folder that holds them all."""
+    (first, text), *headers = kernel.files().items()
     ours = shipped("kernels").resolve()
     files = {first: text} | {path: text for path, text in headers if not path.is_relative_to(ours)}
-    root = os.path.commonpath([path.parent for path in files])
-    return {path.relative_to(root): text for path, text in files.items()}
+    root = os.path.commonpath([*(p.parent for p in files), *(f.resolve() for f in kernel.include)])
+
+    def relative(path: Path) -> Path:
+        return path.resolve().relative_to(root)
+
+    return kernel.moved(relative), {relative(path): text for path, text in files.items()}

@@ -17,7 +17,7 @@ from tuner.core.target import read_users_space
 from tuner.core.workload import Row
 from tuner.families import built_ins
 from tuner.families.family import Family
-from tuner.families.user import UserKernel
+from tuner.families.user import user_kernel
 from tuner.jobs import report
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
@@ -111,7 +111,7 @@ def run(
         request.rows()  # a bad workload is refused before a worker is started for it
         families = families or built_ins()
         if space:
-            families = with_kernel(families, UserKernel(space), request.kernels)
+            families = with_kernel(families, user_kernel(space), request.kernels)
         campaigns = (_on_a_fleet if request.ray else _on_this_machine)(request, families, progress)
     except KeyboardInterrupt:
         hint = f"No finished trial is lost. To go on:\n  {request.command} --resume"
