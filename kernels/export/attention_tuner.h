@@ -66,6 +66,15 @@ struct Entry {
   Choice own;  // the best that is not PyTorch's; its kernel is empty if there is none
 };
 
+// The winning config of a whole program on one card.
+struct Program {
+  int device;             // an index in kDevices
+  std::string_view name;  // of its space's file, without .toml
+  double metric;
+  std::string_view unit;
+  Choice config;
+};
+
 enum class Source { exact, nearest, related, untuned };
 
 struct Match {
@@ -76,13 +85,13 @@ struct Match {
   explicit operator bool() const { return entry != nullptr; }
 };
 
-// The export writes here: kMaxRatio, kDevices, kPlaces, kSettings and kEntries.
+// The export writes here: kMaxRatio, kDevices, kPlaces, kSettings, kEntries and kPrograms.
 
 namespace detail {
 
 inline constexpr double kFar = std::numeric_limits<double>::infinity();
 
-inline double ratio(double a, double b) { return a > b ? a / b : b / a; }
+constexpr double ratio(double a, double b) { return a > b ? a / b : b / a; }
 
 inline bool banded(const Problem& p) {
   return p.causal || p.window_left >= 0 || p.window_right >= 0;
@@ -112,7 +121,7 @@ inline bool valid(const Problem& p) {
 }
 
 // 0 for the same model, 1 or more for a related GPU, and kFar for anything else.
-inline double device_distance(const Device& a, const Device& b) {
+constexpr double device_distance(const Device& a, const Device& b) {
   if (a.vendor != b.vendor || a.arch != b.arch) return kFar;
   if (a.vendor == "cpu") {
     return a.name == b.name && a.multiprocessors == b.multiprocessors ? 0 : kFar;
@@ -120,9 +129,13 @@ inline double device_distance(const Device& a, const Device& b) {
   if (a.matrix_units != b.matrix_units) return kFar;
   const std::array<int, 3> ours{a.multiprocessors, a.shared_bytes, a.memory_bus_bits};
   const std::array<int, 3> theirs{b.multiprocessors, b.shared_bytes, b.memory_bus_bits};
-  double distance = ours == theirs ? 0 : 1;
-  for (unsigned i = 0; i < 3; ++i) distance *= ratio(std::max(ours[i], 1), std::max(theirs[i], 1));
-  return distance;
+  double distance = 1;
+  bool same = true;
+  for (unsigned i = 0; i < 3; ++i) {
+    same = same && ours[i] == theirs[i];
+    distance *= ratio(std::max(ours[i], 1), std::max(theirs[i], 1));
+  }
+  return same ? 0 : distance;
 }
 
 // The fields that an entry must share with a problem, whatever their sizes.
@@ -200,6 +213,21 @@ inline Match select(const Device& device, Problem problem, bool own = false) {
   const detail::Rank rank(device, problem, *entry);
   const Source here = rank.inexact ? Source::nearest : Source::exact;
   return {rank.remoteness > 0 ? Source::related : here, entry, own ? &entry->own : &entry->fastest};
+}
+
+// The program's entry for this card, or else for the closest related card, or else null.
+constexpr const Program* select_program(const Device& device, std::string_view name) {
+  const auto rank = [&](const Program& program) {
+    const Device& tuned = kDevices[program.device];
+    return std::make_tuple(detail::device_distance(device, tuned), kPlaces[program.device],
+                           device.name != tuned.name);
+  };
+  const Program* best = nullptr;
+  for (const Program& program : kPrograms) {
+    if (program.name != name || std::get<0>(rank(program)) == detail::kFar) continue;
+    if (!best || rank(program) < rank(*best)) best = &program;
+  }
+  return best;
 }
 
 }  // namespace attention_tuner

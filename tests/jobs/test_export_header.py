@@ -1,3 +1,4 @@
+import itertools
 import random
 import subprocess
 import sys
@@ -101,6 +102,31 @@ def test_the_header_picks_what_python_picks_on_thousands_of_shapes(tmp_path):
             assert answer == python_choice(tiers, problem, own), (device, problem, own)
             sources[answer[0]] += 1
     assert min(sources[name] for name in ("exact", "nearest", "related", "untuned")) > 300
+
+
+def test_a_workload_keeps_just_the_entries_that_serve_it(tmp_path):
+    chooser, files = random.Random(1), []
+    problems = list({random_sizes(chooser, chooser.choice(KINDS[:2]), 6): 0 for _ in range(80)})
+    for number, device in enumerate((H100, H200)):
+        entries = [random_entry(chooser, p, device) for p in chooser.sample(problems, 60)]
+        path = write(tmp_path / "a" / f"{number}.json", device, *entries)
+        files.append(LookupFile(path, read_lookup(path)))
+    wanted = [replace(p, batch=p.batch + chooser.randint(0, 2)) for p in problems[:8]]
+    words = [word for problem in wanted for word in ("--shape", problem.as_shape())]
+    done = tune_json("export", tmp_path / "a", *words, "--out", tmp_path)
+    bridge = exports.host_library(tmp_path / "select.so", f"-I{tmp_path}", BRIDGE)
+    for device, problem, own in itertools.product((H100, H200), wanted, (False, True)):
+        expected = python_choice(Tiers(files, device), problem, own)
+        assert bridge.select(device, problem, own) == expected
+    assert 8 <= done["entries"] <= 20
+
+
+def test_a_users_kernel_is_in_the_tables_as_stored_and_gets_no_source(tmp_path):
+    mine = entry(CHESS.replace("64,", "8,", 1), "mine", config={"rows": 12345})
+    lookup = write(tmp_path / "a.json", H100, entry(), mine)
+    done = tune_json("export", lookup, "--format", "source", "--out", tmp_path / "out")
+    assert (done["kernels"], done["omitted"][0]["reason"]) == (1, "mine cannot be exported")
+    assert '{"rows", 12345.0, ""}' in (tmp_path / "out" / "attention_tuner.h").read_text()
 
 
 def test_an_illegal_entry_is_left_out_and_named(tmp_path):

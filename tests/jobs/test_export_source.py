@@ -69,12 +69,12 @@ def random_entries(device):
 class StandIn:
     """An export compiled for the host alone, on a runtime that only notes the launches."""
 
-    def __init__(self, folder, devices, entries):
+    def __init__(self, folder, devices, entries, *words):
         self.files = []
         for number, device in enumerate(devices):
             path = write(folder / f"{number}.json", device, *entries(device))
             self.files.append(LookupFile(path, read_lookup(path), number))
-        self.out = out = export(folder / "out", *(file.path for file in self.files))
+        self.out = out = export(folder / "out", *(file.path for file in self.files), *words)
         (folder / "hip").mkdir()
         for name in ("cuda_runtime_api.h", "hip/hip_runtime_api.h"):
             (folder / name).write_text(f'#include "{exports.STAND_IN}"\n')
@@ -214,6 +214,30 @@ def test_the_entry_is_that_of_the_lookup_and_beyond_its_reach_the_closest(tmp_pa
         assert launched(replace(chess, batch=100_000)) == (256, tiles)
         assert launched(replace(chess, batch=1, causal=True))[0] == 256
         assert launched(replace(chess, batch=4, window_left=3)) == (64, tiles)
+
+
+def test_a_workload_gets_only_the_kernels_that_the_whole_export_would_launch(tmp_path):
+    def entries(device):
+        for batch, threads in ((4, 64), (64, 128), (1024, 256)):
+            config = {"nthreads": threads, "tile_q": 32 if device == H100 else 64}
+            yield entry(CHESS.replace("batch=64", f"batch={batch}"), config=config)
+        yield entry(CHESS.replace("batch=64", "batch=100"), "hopper")
+        yield entry(DECODE)
+
+    shapes = [CHESS.replace("batch=64", f"batch={batch}") for batch in (100, 100_000)]
+    words = [word for shape in shapes for word in ("--shape", shape)]
+    stand_in = StandIn(tmp_path, [H100, H200], entries, *words)
+    assert len(kernel_files(stand_in.out)) == 4
+    for device, tiles in ((H100, 2), (H200, 1)):
+        stand_in.become(device)
+        for shape, threads in zip(shapes, (128, 256), strict=True):
+            _, [noted] = stand_in.launch(problem := parse_shape(shape).problem)
+            assert (noted.threads, noted.grid[0]) == (threads, tiles * problem.batch * 24)
+
+    command = ("export", tmp_path / "0.json", "--format", "source", "--out", stand_in.out)
+    unserved = ("--shape", CHESS.replace("fp16", "bf16"))
+    assert "nothing serves 1 of the 3 problems" in tune(*command, *words, *unserved).stderr
+    assert "no entry serves any" in tune(*command, *unserved, status=2).stderr
 
 
 def test_a_call_that_cannot_run_is_refused_and_launches_nothing(cuda):

@@ -15,9 +15,11 @@ import tuner
 from tuner.core.config import Config
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.target import read_users_space
+from tuner.jobs.lookups.flags import flags
 from tuner.jobs.program.recipe import read_recipe
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.reproduce.reproduction import Listener, reproduce
+from tuner.store.lookup import read_lookup
 from tuner.store.records import Candidate
 from tuner.store.run import read_run
 
@@ -48,8 +50,8 @@ def one_trial(space, x=1):
         return subject.trial(Candidate("toy", Config(x=x)))
 
 
-def command(space, *flags):
-    return [sys.executable, "-m", "tuner", "--quick", "--space", space, *flags]
+def command(space, *words):
+    return [sys.executable, "-m", "tuner", "--quick", "--space", space, *words]
 
 
 def wait_until(condition):
@@ -103,7 +105,7 @@ def test_builds_in_place_are_always_the_measured_configs_own(tmp_path):
     for position in run.finals[0].contenders:
         assert set(position.samples) == {1000 - 30 * (position.config["x"] - 5) ** 2}
     assert (winner.config, winner.metric, winner.start_metric) == ({"x": 5}, 1000, 880)
-    assert (winner.build, result.lookup) == ("make X=5", None)
+    assert (winner.build, read_lookup(result.lookup).programs[0].config) == ("make X=5", {"x": 5})
     assert (space.parent / "built").read_text() == "5\n"
     assert "not checked" in (result.run / "report.md").read_text()
 
@@ -207,7 +209,10 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, results, int
     if interruption == signal.SIGKILL:
         space.write_text(original)
         printed = json.loads(subprocess.check_output(command(space, "--resume", "--json")))
-        assert (printed["run"], printed["lookup"]) == (str(folder), None)
+        assert (printed["run"], printed["lookup"]) == (
+            str(folder),
+            *map(str, results.glob("*.json")),
+        )
         assert printed["winners"][0]["config"] == {"x": 1}
         trials = read_run(folder).trials
         assert trials[:2] == before
@@ -227,6 +232,7 @@ def test_a_run_in_which_nothing_passes_fails_and_keeps_its_trials(tmp_path, resu
 
 
 TWO = "[parameters]\nx = [1, 2]\ntile = [1, 2]"
+APART = {"build": ["touch", "{build_dir}/a"], "run": ["cat", "{build_dir}/a"]}
 
 
 @pytest.mark.parametrize(
@@ -248,6 +254,12 @@ TWO = "[parameters]\nx = [1, 2]\ntile = [1, 2]"
         ({"metric": "nps: [0-9]+"}, "needs brackets"),
         ({"metric": "nps: ([0-9]+"}, "not a regular expression"),
         ({"require": 3}, "regular expression"),
+        ({"unit": 3}, "unit must be one line"),
+        ({"metric_name": "a\nb"}, "metric_name must be one line"),
+        ({"baseline": ["no-such-engine"]}, "baseline cannot start"),
+        ({"baseline_build": ["true"], "build": ["true"]}, "needs baseline too"),
+        ({"baseline_build": ["true"], "baseline": ["true"]}, "needs build too"),
+        (APART | {"baseline_build": ["true"], "baseline": ["true"]}, "need it too"),
         ({"constraints": ["x > 1"]}, "top of the file"),
         ({"head": "[parameters]\nbuild_dir = [1]"}, "cannot be a parameter's name"),
         ({"head": f'constraints = ["tiles > 1"]\n{TWO}'}, "did you mean 'tile'"),
@@ -289,5 +301,8 @@ def test_a_home_path_reaches_no_file_and_the_run_is_resumed_and_reproduced(tmp_p
         assert (winner.config, winner.metric) == ({"net": str(home / "b")}, 20)
     assert len(read_run(folder).trials) == 3
     assert [path.name for path in folder.iterdir() if str(home) in path.read_text()] == []
+    (lookup,) = folder.parents[1].glob("*.json")
+    assert read_lookup(lookup).programs[0].config == {"net": "~/b"}
+    assert flags(space, [], str(lookup), "{net}", pytest.fail).flags == str(home / "b")
     (claim,) = reproduce(folder, None, [space], Listener()).claims
     assert (claim.verdict, claim.measured.value) == ("holds", 20)

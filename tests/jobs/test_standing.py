@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs.lookups import tune_json
+from tests.jobs.lookups import tune, tune_json
 from tuner.families.user import read_kernel
 from tuner.jobs.lookups import standing
 from tuner.jobs.lookups.standing import Judge, overall
@@ -95,3 +95,13 @@ def test_without_the_same_compiler_the_source_decides(folder, monkeypatch, insta
     assert judged(folder, on_compile=pytest.fail).state == "current"
     append(folder, COMMENT)
     assert judged(folder, on_compile=pytest.fail).state == "stale"
+
+
+def test_the_check_judges_a_users_kernel_by_the_space_that_is_passed(folder):
+    words = ("show", "--check", folder, "--space", space := folder / "rows.toml")
+    assert "cannot be judged without --space" in tune(*words[:3], status=1).stdout
+    assert tune_json(*words, "--space", space)["ok"]
+    twin = shutil.copy(space, folder / "twin.toml")
+    assert "second space for by_rows" in tune(*words, "--space", twin, status=2).stderr
+    space.write_text(space.read_text().replace("head_dim <= 64", "head_dim <= 8"))
+    assert "by_rows cannot run" in tune(*words, status=1).stdout

@@ -189,7 +189,7 @@ def test_a_program_is_judged_towards_its_goal(tmp_path, goal, winner, gain):
 def test_a_program_may_lack_a_check_and_have_any_metric(tmp_path):
     text = text_of(runs.write_program(tmp_path, {"a": -3.0, "b": 0.0, "c": -5.0}, check=False))
     assert "Correctness was not checked" in text.partition("## Result")[0]
-    assert "passed the check" not in text and "`mode=b` wins with a metric of 0 " in text
+    assert "passed the check" not in text and "`mode=b` wins with a metric of 0," in text
 
 
 def test_importance_ranks_the_parameters_by_their_effect(tmp_path):

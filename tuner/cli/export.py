@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.options import setting
+from tuner.cli.options import setting, shape_option, workload_option
 from tuner.cli.output import json_option, print_json, warn
 from tuner.core.text import printable
 
@@ -25,20 +25,33 @@ from tuner.core.text import printable
     metavar="FILE_OR_DIR",
     help="Default: attention_tuner.h, or for source the folder attention_tuner.",
 )
+@workload_option
+@shape_option
 @json_option
-def command(paths: tuple[Path, ...], form: str, out: Path | None, as_json: bool) -> None:
+def command(
+    paths: tuple[Path, ...],
+    form: str,
+    out: Path | None,
+    workload: tuple[str, ...],
+    shapes: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Write lookup files as C++, for a program that has no Python.
 
     A PATH is a lookup file or a folder of them, and an earlier one wins a tie. The default is
-    those that serve this machine.
+    those that serve this machine. With --workload or --shape, only the entries and kernels that
+    serve those problems are written.
     """
     from tuner.jobs.export.exporting import Format, export
+    from tuner.jobs.lookups.places import named_problems
 
-    done = export(paths, Format(form), out, lambda message: warn(printable(message)))
+    problems = named_problems(workload, shapes)
+    done = export(paths, Format(form), out, problems, lambda message: warn(printable(message)))
     if as_json:
         print_json(done)
         return
     kernels = f", kernels: {done.kernels}" if done.kernels else ""
+    kernels += f", programs: {done.programs}" if done.programs else ""
     sources = ", ".join(map(str, done.lookups))
     click.echo(printable(f"Wrote {done.out} from {sources} (entries: {done.entries}{kernels})."))
     if done.omitted:

@@ -1,6 +1,7 @@
 """Options that never drop a value in silence, as click's do when they are given twice."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -15,6 +16,17 @@ workload_option = click.option(
     multiple=True,
     metavar="NAME_OR_CSV",
     help=f"{', '.join(BUILT_IN)}, or a file. Repeatable.",
+)
+shape_option = click.option(
+    "--shape", "shapes", multiple=True, help="A problem, as it is given for tuning. Repeatable."
+)
+spaces_option = click.option(
+    "--space",
+    "spaces",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="TOML",
+    help="The space of your own kernel or program, by which to judge its entries. Repeatable.",
 )
 
 

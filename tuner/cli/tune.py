@@ -52,13 +52,13 @@ def tune(as_json: bool, **flags: Any) -> None:
     from tuner.cli.display import Display, closing_table, summary
     from tuner.jobs.tune.request import Request
     from tuner.jobs.tune.tuning import run
-    from tuner.store.run import read_run
+    from tuner.store.run import read_manifest, read_run
 
     with Display() as display:
         result = run(Request(**flags), display)
     if as_json:
         print_json(result)
-    if result.lookup is None:
+    if not read_manifest(result.run).workload:
         from tuner.cli.program import close_program
 
         close_program(result, as_json)

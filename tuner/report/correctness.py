@@ -89,7 +89,7 @@ def _rejected(tuned: list[Tuned]) -> list[dict[str, Cell | str | None]]:
         {
             "on": wording.numbered(numbers) if is_attention else None,
             "kernel": Code(candidate.kernel) if is_attention else None,
-            "config": Code(candidate.config),
+            "config": Code(candidate.config) or "the baseline command",
             "status": Cell(status.replace("_", " "), tone="bad"),
             "reason": Code(_shortened(reason)),
         }

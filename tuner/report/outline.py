@@ -35,11 +35,15 @@ def _attention(manifest: Manifest, shapes: list[Tuned]) -> Document:
 def _program(manifest: Manifest, tuned: list[Tuned]) -> Document:
     untouched = Tuned(1, None, "", manifest.goal, (), Final(problem=""), finished=False, rivals="")
     subject, checked = tuned[0] if tuned else untouched, program.has_check(manifest)
+    where = f" on {manifest.device.name}" if manifest.device else ""
     return Document(
-        title=f"Tuning the program {subject.final.problem}".strip(),
+        title=f"Tuning the program {subject.final.problem}".strip() + where,
         subtitle=_subtitle(manifest, [subject]),
-        answer=program.answer(subject),
-        highlights=(*program.highlights(subject), correctness.highlight([subject], checked)),
+        answer=program.answer(subject, manifest),
+        highlights=(
+            *program.highlights(subject, manifest),
+            correctness.highlight([subject], checked),
+        ),
         notice=Notice((*([] if checked else [correctness.UNCHECKED]), *_cautions([subject]))),
         sections=(
             _section("Result", program.blocks(subject)),

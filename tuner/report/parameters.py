@@ -51,7 +51,7 @@ def blocks(tuned: list[Tuned]) -> Iterator[Block]:
         yield Paragraph(("Neither code nor launch changed with ", *_either(idle), "."))
     if not names:
         yield Paragraph("No config has won, so there is none to vary.")
-    elif tuned[0].problem and not any(subject.final.neighbours for subject in tuned):
+    elif not any(subject.final.neighbours for subject in tuned):
         yield Paragraph(("A run with ", Code("--full"), " measures the winner's neighbours."))
 
 
@@ -114,7 +114,7 @@ def _fraction(trial: Trial, centre: Trial) -> float | None:
 
 
 def _legend(tuned: list[Tuned], changes: list[Effect]) -> str:
-    what = "time, so less is better" if tuned[0].problem else "metric"
+    what = "time, so less is better" if tuned[0].problem else tuned[0].metric_heading
     text = (
         f"Each row is our best config with one value changed, and gives the change in {what}. "
         "A difference inside the noise floor is marked (noise). A dash is a value that does not "

@@ -80,7 +80,7 @@ def _one_search(subject: Tuned) -> Figure:
         _steps(axes, _best_so_far(subject), color=PALETTE[0], linewidth=2)
         if baseline:
             axes.axhline(baseline.value, color=PALETTE[1], linestyle="--", linewidth=1.2)
-        axes.set_ylabel(f"time ({MICROSECONDS})" if subject.problem else "metric")
+        axes.set_ylabel(f"time ({MICROSECONDS})" if subject.problem else subject.metric_heading)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
         if values.min() > 0 and (span := values.max() / values.min()) > 8:
             axes.set_yscale("log")

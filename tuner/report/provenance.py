@@ -12,7 +12,8 @@ from tuner.store.records import Manifest
 
 def blocks(manifest: Manifest) -> Iterator[Block]:
     facts = [("device", _device(manifest.device))] if manifest.device else []
-    facts += [("calls timed", manifest.timing.phrase)] if manifest.device else []
+    facts += [("calls timed", manifest.timing.phrase)] if manifest.workload else []
+    facts += [("machine", manifest.machine)] if manifest.machine else []
     facts += [(name, Code(version)) for name, version in manifest.versions.items()]
     for space in manifest.spaces:
         source = f", source {space.source_hash}" if space.source_hash else ""
@@ -23,7 +24,9 @@ def blocks(manifest: Manifest) -> Iterator[Block]:
     yield CodeBlock(manifest.command)
     yield Paragraph("To check and time its winners again, from the folder that holds this report:")
     theirs = [
-        space.file for space in manifest.spaces if space.kernel not in NAMES or not manifest.device
+        space.file
+        for space in manifest.spaces
+        if space.kernel not in NAMES or not manifest.workload
     ]
     spaces = [word for file in theirs for word in ("--space", f"PATH/TO/{file}")]
     yield CodeBlock(shlex.join(["python", "-m", "tuner", "reproduce", ".", *spaces]))

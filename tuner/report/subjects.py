@@ -23,6 +23,7 @@ class Tuned:
     final: Final  # an empty one if the run ended first
     finished: bool
     rivals: str  # whose kernels the run's baselines are, such as "PyTorch"
+    metric_heading: str = "metric"  # of a whole program
 
     @property
     def title(self) -> str:
@@ -104,6 +105,7 @@ def subjects(run: Run) -> list[Tuned]:
             finals.get(name, Final(problem=name)),
             name in finals,
             rivals,
+            printable(run.manifest.metric_heading),
         )
         for number, name in enumerate(rows or trials | finals, 1)
     ]

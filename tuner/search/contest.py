@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from tuner.search.subject import Participants, Subject
 from tuner.store.records import Candidate, Contender, Final, Role, Trial
 
 _WITHIN_REACH = 0.2  # a trial is never off by this fraction, so one further behind cannot win
-_FEW_ROUNDS = 3  # for contenders that are only there to be compared with
+FEW_ROUNDS = 3  # for contenders that are only there to be compared with
 _MOST_FINALS = 3
 _CHECKING_SHARE = 0.6  # of the time left for neighbours; the rest is for their rounds
 _TOO_NOISY = 0.15  # a noise floor above this hides most of what tuning gains
@@ -38,7 +38,10 @@ class Contest:
         trials: int,
         seed: int,
         earlier: Iterable[Trial] = (),
+        on_extra_trial: Callable[[Trial], None] = lambda _: None,
     ) -> None:
+        """`on_extra_trial` is told of those beyond the search's, such as a neighbour's."""
+        self._on_extra_trial = on_extra_trial
         self.screening = Screening(subject, participants, trials, seed, earlier)
         self._subject, self._participants, self._effort, self._seed = (
             subject,
@@ -58,13 +61,16 @@ class Contest:
         """
         self._rivals = [candidate for candidate, role in outside.items() if role == "rival"]
         entered = [enter(self._trial(candidate), role) for candidate, role in outside.items()]
-        brief = replace(self._effort, rounds=(_FEW_ROUNDS, _FEW_ROUNDS), warm_rounds=0)
+        brief = replace(self._effort, rounds=(FEW_ROUNDS, FEW_ROUNDS), warm_rounds=0)
         measured = measure_in_rounds(self._subject, entered, brief, deadline=0, twin=False)
         self._outside = list(measured.contenders)
         return next(iter(self._rivals_in_reach()), None)
 
-    def decide(self, deadline: float) -> Final:
-        """Holds the final, and again while a neighbour of its winner proves better."""
+    def decide(self, deadline: float, neighbours_deadline: float | None = None) -> Final:
+        """Holds the final, and again while a neighbour of its winner proves better.
+
+        The neighbours share the `deadline`, unless they have one of their own.
+        """
         idle = self.screening.idle_parameters()
         best = self._within_reach(self.screening.ranking())[: self._effort.finalists]
         finalists = [trial.candidate for trial in best]
@@ -73,12 +79,13 @@ class Contest:
                 self._subject.build(neighbour)  # these compile while the final runs
         for _ in range(_MOST_FINALS):
             halfway = (time.monotonic() + deadline) / 2
-            ends = halfway if self._effort.neighbours else deadline
+            ends = halfway if self._effort.neighbours and not neighbours_deadline else deadline
             final = self._final(finalists, ends)
             sample_s = self._subject.sustained_sample_s()
             if not (self._effort.neighbours and (own := final.at(final.own))):
                 break
-            cutoff = deadline - 2 * self._effort.sustained_rounds * sample_s
+            sustained_s = 2 * self._effort.sustained_rounds * sample_s
+            cutoff = (neighbours_deadline or deadline) - sustained_s
             measured = self._neighbours(own.candidate, cutoff)
             final = replace(final, neighbours=measured.contenders)
             better = choose(measured, range(len(measured.contenders)), [0], self._subject.goal)
@@ -96,6 +103,7 @@ class Contest:
             "best": finalists,
             "default": [participants.default] if participants.default else [],
             "incumbent": participants.incumbents,
+            "unfused": participants.references,
             "rival": [rival.candidate for rival in self._rivals_in_reach()],
         }
         names = list(dict.fromkeys(c for group in groups.values() for c in group))
@@ -216,7 +224,7 @@ class Contest:
                 self._check_in_time(batch, cutoff)
         entered = [enter(self._trial(centre), "winner")]
         entered += [enter(self._trial(c), "neighbour") for c in around if self._is_tried(c)]
-        rounds = max(_FEW_ROUNDS, self._effort.rounds[0] // 2)
+        rounds = max(FEW_ROUNDS, self._effort.rounds[0] // 2)
         brief = replace(self._effort, rounds=(rounds, rounds), warm_rounds=0)
         return measure_in_rounds(self._subject, entered, brief, deadline=deadline, seed=self._seed)
 
@@ -237,6 +245,7 @@ class Contest:
             return known
         if candidate not in self._unlogged:
             self._unlogged[candidate] = self._subject.trial(candidate)
+            self._on_extra_trial(self._unlogged[candidate])
         return self._unlogged[candidate]
 
     def _rivals_in_reach(self) -> list[Contender]:

@@ -79,4 +79,5 @@ class Participants:
     first: Sequence[Candidate]  # tried before any other; each kernel should have one
     default: Candidate | None
     incumbents: Sequence[Candidate] = ()  # keep a tie, the first before the second
+    references: Sequence[Candidate] = ()  # are in the final for comparison, and never win
     outward: bool = False  # with few trials, try only configs near the best so far

@@ -71,7 +71,7 @@ def check_record(record: Manifest | Trial | Final) -> None:
     """Raises ValueError, so that whoever has read a record can compute with it."""
     match record:
         case Manifest(device=device):
-            if (device is None) == bool(record.workload):
+            if (device is None) if record.workload else (device and not record.machine):
                 raise ValueError("it is damaged: a device and a workload go together")
             if device:
                 check_device(device)

@@ -88,6 +88,7 @@ class ProgramEntry:
     metric_name: str = ""
     unit: str = ""
     start_metric: float | None = None  # of the start config, in the same final
+    noisy: bool = False
     space_hash: str  # of the space's commands and patterns, which decide what the metric means
     run: str
 

@@ -125,13 +125,17 @@ def update_lookup(
 
 
 @contextlib.contextmanager
-def editing(path: Path, device: Device) -> Iterator[Document]:
+def editing(path: Path, device: Device, dry_run: bool = False) -> Iterator[Document]:
     """The file's document, which is written back if it was changed. Other tuners wait meanwhile.
 
     Entries that are left alone stay as they were written, with any fields that we do not know.
+    A `dry_run` writes nothing, not even the lock.
     """
     from filelock import FileLock
 
+    if dry_run:
+        yield read_document(path)
+        return
     target = Path(os.path.realpath(path))  # replacing a link would leave its file behind
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ Role = Literal[
     "default",  # the space's starting point
     "incumbent",  # what the lookup file held before
     "rival",  # a library's fused kernel, such as one of PyTorch's back ends
-    "unfused",  # measured for comparison; never wins
+    "unfused",  # plain attention, or a program's baseline command; never wins
     "twin",  # a second entry of another contender, which shows the noise; never wins
     "sustained",  # another contender again, on samples long enough for a card's power limit
     "winner",  # among neighbours, the config that they differ from
@@ -130,6 +130,16 @@ class Ceilings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Commands:
+    """A whole program's command lines, for a shell in its space's folder."""
+
+    build: str | None = None  # these two are the winner's
+    run: str
+    baseline_build: str | None = None
+    baseline: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Final:
     """How one problem ended. `winner`, `own` and `baseline` are positions in `contenders`."""
 
@@ -149,6 +159,7 @@ class Final:
     notes: tuple[str, ...] = ()  # the hindrances and the noise, in words
     skipped: str = ""  # why the problem was not tuned
     seconds: float = 0.0  # of the search and the final together
+    commands: Commands | None = None
 
     def __post_init__(self) -> None:
         for position in (self.winner, self.own, self.baseline):
@@ -196,6 +207,14 @@ class Manifest:
     goal: Goal = "min"
     timing: TimingMethod = TimingMethod.BACK_TO_BACK
     versions: dict[str, str]  # attention-tuner, python, torch, compiler, driver, ...
-    device: Device | None = None  # None for a whole program
+    device: Device | None = None  # None for a whole program whose device is not known
+    machine: str = ""  # these three are a whole program's: its CPU, memory and system
+    metric_name: str = ""
+    unit: str = ""
     spaces: tuple[SpaceRecord, ...]
     workload: tuple[Row, ...] = ()  # empty for a whole program
+
+    @property
+    def metric_heading(self) -> str:
+        """Such as `speed (nps)`."""
+        return (self.metric_name or "metric") + (f" ({self.unit})" if self.unit else "")

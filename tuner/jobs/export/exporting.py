@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
+from tuner.core.device import Device
 from tuner.core.errors import UsageError
+from tuner.core.problem import Problem
 from tuner.families import NAMES, built_in
 from tuner.jobs.export.header import HEADER, Row, header_text
+from tuner.jobs.export.needs import launched, selected
 from tuner.jobs.export.source import PORTABLE, is_portable, source_texts
 from tuner.jobs.lookups.places import Complain, is_folder, local_devices, named_files
 from tuner.jobs.lookups.standing import Judge
@@ -42,19 +45,36 @@ class Exported:
     files: tuple[Path, ...]
     lookups: tuple[Path, ...]
     entries: int
+    programs: int
     kernels: int  # each has a .cu file
     archs: tuple[str, ...]  # that those were tuned on
     omitted: tuple[Omission, ...]
 
 
-def export(paths: Sequence[Path], form: Format, out: Path | None, complain: Complain) -> Exported:
-    """Of the named files and folders or, with none, of the files that serve this machine."""
-    files = named_files(paths) if paths else _serving(complain)
+def export(
+    paths: Sequence[Path],
+    form: Format,
+    out: Path | None,
+    problems: Sequence[Problem],
+    complain: Complain,
+) -> Exported:
+    """Of the named files and folders or, with none, of the files that serve this machine.
+
+    With `problems`, it takes only the entries that serve those, on the files' or this machine's
+    devices.
+    """
+    devices = [] if paths else list(local_devices(complain).values())
+    files = named_files(paths) if paths else _serving(devices, complain)
     omitted: list[Omission] = []
     rows = list(_rows(files, omitted, complain))
-    if not rows:
+    programs = sum(len(file.lookup.programs) for file in files)
+    if not (rows or (programs and form is Format.HEADER)):
         why = f" ({omitted[0].reason})" if omitted else ""
+        why += "; only --format header carries whole programs" * bool(programs)
         raise UsageError(f"{', '.join(str(file.path) for file in files)}: no entry can run{why}")
+    if problems:
+        devices = devices or list(dict.fromkeys(row.device for row in rows))
+        rows = _needed(files, rows, devices, problems, form, complain)
 
     texts = {HEADER: header_text(files, rows)}
     if form is Format.HEADER:
@@ -72,15 +92,15 @@ def export(paths: Sequence[Path], form: Format, out: Path | None, complain: Comp
         files=tuple(contents),
         lookups=tuple(file.path for file in files),
         entries=len(portable or rows),
+        programs=programs,
         kernels=sum(name.endswith(".cu") and name != "launch.cu" for name in texts),
         archs=tuple(dict.fromkeys(row.device.arch for row in portable)),
         omitted=tuple(omitted),
     )
 
 
-def _serving(complain: Complain) -> list[LookupFile]:
+def _serving(devices: Sequence[Device], complain: Complain) -> list[LookupFile]:
     found = read_files(lookup_places(), complain)
-    devices = local_devices(complain).values()
     serving = {file.path for device in devices for file in serving_files(found, device)}
     if not serving:
         raise UsageError("no lookup file serves this machine; tune first, or name a file to export")
@@ -111,6 +131,35 @@ def _rows(
                 f"{file.path} was tuned with another kernel source (stale entries: {stale}); "
                 f"`python -m tuner reproduce {file.path}` checks and times them again"
             )
+
+
+def _needed(
+    files: Sequence[LookupFile],
+    rows: Sequence[Row],
+    devices: Sequence[Device],
+    problems: Sequence[Problem],
+    form: Format,
+    complain: Complain,
+) -> list[Row]:
+    serving = selected if form is Format.HEADER else launched
+    needed: set[Row] = set()
+    gaps = []
+    for device in devices:
+        found = {p: serving(files, rows, device, p) if is_released(p) else [] for p in problems}
+        needed.update(*found.values())
+        unserved = [problem for problem in problems if not found[problem]]
+        # A CPU with no entry at all is only there because every machine has one.
+        if unserved and (device.vendor != "cpu" or len(unserved) < len(problems)):
+            gaps.append(
+                f"on {device.name}, nothing serves {len(unserved)} of the {len(problems)} problems "
+                f"(such as {unserved[0]})"
+            )
+    mend = "tune them first" if form is Format.HEADER else _TUNE_FOR_EXPORT
+    if not needed:
+        raise UsageError(f"no entry serves any of these problems; {mend}")
+    for gap in gaps:
+        complain(f"{gap}; {mend}")
+    return [row for row in rows if row in needed]
 
 
 def _expressible(file: LookupFile, omitted: list[Omission], complain: Complain) -> list[Entry]:

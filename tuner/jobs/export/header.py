@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, starmap
 
-from tuner.core.config import Value
+from tuner.core.config import Config, Value
 from tuner.core.device import Device
 from tuner.core.paths import shipped
 from tuner.core.problem import Problem
@@ -33,18 +33,26 @@ class Row:
 
 
 def header_text(files: Sequence[LookupFile], rows: Sequence[Row]) -> str:
+    """With every whole program of the files."""
+    programs = [(n, entry) for n, file in enumerate(files) for entry in file.lookup.programs]
     configs = dict.fromkeys(c.config for row in rows for c in (row.fastest, row.own) if c)
+    configs |= dict.fromkeys(entry.config for _, entry in programs)
     # One spare setting comes last, since C++ has no empty arrays.
     settings = [*(", ".join(starmap(_setting, c.items())) for c in configs if c), "{}"]
     starts = dict(zip(configs, accumulate(map(len, configs), initial=0), strict=False))
 
-    def choice_text(choice: Choice | None) -> str:
-        if choice is None:
-            return "{}"
-        first, last = starts[choice.config], starts[choice.config] + len(choice.config)
-        span = f"kSettings + {first}, kSettings + {last}"
-        return f"{{{quoted(choice.kernel)}, {choice.time_us!r}, {span}}}"
+    def config_text(name: str, time_us: float, config: Config) -> str:
+        first, last = starts[config], starts[config] + len(config)
+        return f"{{{quoted(name)}, {time_us!r}, kSettings + {first}, kSettings + {last}}}"
 
+    def choice_text(choice: Choice | None) -> str:
+        return config_text(choice.kernel, choice.time_us, choice.config) if choice else "{}"
+
+    winners = [
+        f"{{{number}, {quoted(entry.program)}, {entry.metric!r}, {quoted(entry.unit)},\n"
+        f"     {config_text(entry.program, 0, entry.config)}}}"
+        for number, entry in programs
+    ]
     entries = [
         f"{{{row.file}, {_problem(row.problem)},\n"
         f"     {choice_text(row.fastest)}, {choice_text(row.own)}}}"
@@ -55,7 +63,8 @@ def header_text(files: Sequence[LookupFile], rows: Sequence[Row]) -> str:
         array("inline constexpr Device kDevices", (_device(f.lookup.device) for f in files)),
         array("inline constexpr int kPlaces", (str(file.place) for file in files)),
         array("inline constexpr Setting kSettings", settings),
-        array("inline constexpr Entry kEntries", entries),
+        _table("Entry", "kEntries", entries),
+        _table("Program", "kPrograms", winners),
     )
     return filled(HEADER, "\n\n".join(tables))
 
@@ -66,6 +75,12 @@ def filled(template: str, text: str) -> str:
 
 def array(declaration: str, elements: Iterable[str]) -> str:
     return f"{declaration}[] = {{\n" + "".join(f"    {text},\n" for text in elements) + "};"
+
+
+def _table(kind: str, name: str, elements: Sequence[str]) -> str:
+    if elements:
+        return array(f"inline constexpr {kind} {name}", elements)
+    return f"inline constexpr std::array<{kind}, 0> {name}{{}};"
 
 
 def quoted(text: str) -> str:

@@ -11,12 +11,15 @@ from tuner.core.errors import UsageError
 from tuner.core.paths import results_folder, shipped
 from tuner.core.problem import Problem
 from tuner.jobs.lookups.places import expand, run_folder
+from tuner.jobs.lookups.programs import program_standing
+from tuner.jobs.lookups.spaces import Spaces
 from tuner.jobs.lookups.standing import Judge
 from tuner.operations.floor import floor_us
 from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
-from tuner.store.lookup import Choice, Entry, read_lookup
-from tuner.store.records import Ceilings, Contender, Final, Manifest
+from tuner.store.entries import AnyEntry, Choice, Entry, ProgramEntry
+from tuner.store.lookup import read_lookup
+from tuner.store.records import Ceilings, Contender, Final, Goal, Manifest
 from tuner.store.run import read_run
 from tuner.store.tiers import LookupFile
 
@@ -47,14 +50,15 @@ class Audit:
 @dataclass(frozen=True)
 class _Evidence:
     manifest: Manifest
-    finals: dict[Problem, Final]  # without those that were skipped
+    finals: dict[Problem | str, Final]  # by an entry's key, without those that were skipped
 
 
-def audit(paths: Sequence[Path]) -> Audit:
+def audit(paths: Sequence[Path], spaces: Spaces) -> Audit:
     """Of the named files and folders or, with none, of the files that the runtime reads."""
     places = expand(paths or _default_folders())
-    judge = Judge()  # a stale entry is only a warning, which is not worth minutes of compiling
-    files = tuple(_audit_file(path, judge) for place in places for path in place)
+    # A stale entry is only a warning, which is not worth minutes of compiling.
+    judge = Judge(spaces.families)
+    files = tuple(_audit_file(path, judge, spaces) for place in places for path in place)
     return Audit(not any(file.faults for file in files), files)
 
 
@@ -64,7 +68,7 @@ def _default_folders() -> list[Path]:
     return list(dict.fromkeys(f.resolve() for f in (results_folder(), *with_runs) if f.is_dir()))
 
 
-def _audit_file(path: Path, judge: Judge) -> FileAudit:
+def _audit_file(path: Path, judge: Judge, spaces: Spaces) -> FileAudit:
     try:
         lookup = read_lookup(path)
     except UsageError as error:
@@ -83,14 +87,23 @@ def _audit_file(path: Path, judge: Judge) -> FileAudit:
             if found.state == "stale":
                 warnings.append(Finding(name, f"{label}stale: {found.reason}"))
             elif found.state == "foreign":
-                reason = "is not a built-in family, so its fit cannot be judged"
+                reason = "is not a built-in family, so its fit cannot be judged without --space"
                 faults.append(Finding(name, f"{label}{choice.kernel} {reason}"))
             elif found.state == "skipped":
                 faults.append(Finding(name, f"{label}{choice.kernel} cannot run: {found.reason}"))
             limits = _limit_faults(choice, entry.problem, floor)
             faults += [Finding(name, label + fault) for fault in limits]
         faults += [Finding(name, fault) for fault in _run_faults(path, entry, lookup.device, read)]
-    return FileAudit(path, len(lookup.entries), tuple(faults), tuple(warnings))
+    for program in lookup.programs:
+        name, found = program.program, program_standing(program, spaces.programs)
+        if program.noisy:
+            warnings.append(Finding(name, "noisy: it was chosen on a busy machine"))
+        if found.reason:
+            listed = faults if found.state == "skipped" else warnings
+            listed.append(Finding(name, f"{found.state}: {found.reason}"))
+        faults += [Finding(name, f) for f in _run_faults(path, program, lookup.device, read)]
+    entries = len(lookup.entries) + len(lookup.programs)
+    return FileAudit(path, entries, tuple(faults), tuple(warnings))
 
 
 def _ceilings(
@@ -117,13 +130,15 @@ def _evidence(folder: Path) -> _Evidence | UsageError:
         run = read_run(folder)
     except UsageError as error:
         return error
+    problems: dict[str, Problem | str]
     problems = {row.problem.as_shape(): row.problem for row in run.manifest.workload}
+    problems = problems or {space.kernel: space.kernel for space in run.manifest.spaces}
     held = (final for final in run.finals if final.problem in problems and not final.skipped)
     return _Evidence(run.manifest, {problems[final.problem]: final for final in held})
 
 
 def _run_faults(
-    path: Path, entry: Entry, device: Device, read: Callable[[Path], _Evidence | UsageError]
+    path: Path, entry: AnyEntry, device: Device, read: Callable[[Path], _Evidence | UsageError]
 ) -> Iterator[str]:
     if (folder := run_folder(path, entry.run)) is None:
         yield f"run {entry.run!r} is not the name of a run folder"
@@ -134,10 +149,28 @@ def _run_faults(
     if run.manifest.device is None or run.manifest.device.identity != device.identity:
         yield f"run {entry.run} was made on another device"
         return
-    if entry.problem not in run.finals:
+    if entry.key not in run.finals:
         yield f"run {entry.run} has no final for this problem"
+    elif isinstance(entry, ProgramEntry):
+        yield from _program_faults(entry, run.finals[entry.key], run.manifest)
+    else:
+        yield from _final_faults(entry, run.finals[entry.key], run.manifest)
+
+
+def _program_faults(entry: ProgramEntry, final: Final, manifest: Manifest) -> Iterator[str]:
+    winner, start = final.at(final.winner), final.at(final.baseline)
+    if winner is None or winner.config != entry.config:
+        yield f"its final chose {winner.config if winner else 'nothing'}, not this config"
         return
-    yield from _final_faults(entry, run.finals[entry.problem], run.manifest)
+    stated = (entry.goal, entry.metric_name, entry.unit, entry.noisy)
+    if stated != (manifest.goal, manifest.metric_name, manifest.unit, final.noisy):
+        yield "its goal, metric_name, unit or noisy is not that of its run"
+    yield from _value_faults(entry.metric, winner, entry.interval, unit="")
+    if entry.start_metric is not None:
+        faults = _value_faults(entry.start_metric, start, unit="") if start else ["it had failed"]
+        yield from (f"start: {fault}" for fault in faults)
+    if not (final.noisy or _is_unbeaten(winner, final.contenders, final.noise, manifest.goal)):
+        yield "another contender of its final is better by more than the noise"
 
 
 def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[str]:
@@ -158,7 +191,7 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
     if rival is None or rival.candidate != entry.baseline.candidate:
         yield f"{entry.baseline.backend} is not the baseline of its final"
     else:
-        yield from (f"baseline: {fault}" for fault in _time_faults(entry.baseline.time_us, rival))
+        yield from (f"baseline: {fault}" for fault in _value_faults(entry.baseline.time_us, rival))
 
 
 def _holds_its_place(final: Final) -> bool:
@@ -172,14 +205,16 @@ def _holds_its_place(final: Final) -> bool:
     return winner is None or _is_unbeaten(winner, final.contenders, final.noise)
 
 
-def _is_unbeaten(holder: Contender, others: Sequence[Contender], noise: float | None) -> bool:
+def _is_unbeaten(
+    holder: Contender, others: Sequence[Contender], noise: float | None, goal: Goal = "min"
+) -> bool:
     """The final's own rule, on times taken afresh from the samples of the same rounds."""
     rounds = len(holder.samples)
     if rounds < _FEWEST_SAMPLES:
         return True  # that is a fault of its own
     paired = (c for c in (holder, *others) if len(c.samples) == rounds)
     timed = tuple(c.with_value(estimate(c.samples).value) for c in paired)
-    return choose(Measurements(timed, noise), range(len(timed)), [0]) in (0, None)
+    return choose(Measurements(timed, noise), range(len(timed)), [0], goal) in (0, None)
 
 
 def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest) -> Iterator[str]:
@@ -200,22 +235,25 @@ def _choice_faults(choice: Choice, chosen: Contender | None, manifest: Manifest)
     for name in ("binary_digest", "plan_digest"):  # runs of release 0.1 have neither
         if getattr(chosen, name) and getattr(choice, name) not in ("", getattr(chosen, name)):
             yield f"{name} is not that of its final"
-    yield from _time_faults(choice.time_us, chosen, choice.interval_us)
+    yield from _value_faults(choice.time_us, chosen, choice.interval_us)
 
 
-def _time_faults(
-    time_us: float, contender: Contender, interval_us: tuple[float, float] | None = None
+def _value_faults(
+    value: float,
+    contender: Contender,
+    interval: tuple[float, float] | None = None,
+    unit: str = " us",
 ) -> Iterator[str]:
     if len(contender.samples) < _FEWEST_SAMPLES:
         yield f"its final has only {len(contender.samples)} samples"
         return
-    found = estimate(contender.samples)
-    if not _equal(time_us, found.value):
-        yield f"it claims {time_us:.6g} us, and its final's samples give {found.value:.6g} us"
+    found, least = estimate(contender.samples), min(contender.samples)
+    if not _equal(value, found.value):
+        yield f"it claims {value:.6g}{unit}, and its final's samples give {found.value:.6g}{unit}"
     # A final cuts off the low end of an interval that reaches towards zero.
-    low, high = max(found.low, min(contender.samples) / 2), found.high
-    if interval_us and not all(map(_equal, interval_us, (low, high))):
-        yield f"its interval is not the {low:.6g} to {high:.6g} us that its final's samples give"
+    low, high = max(found.low, least / 2) if least > 0 else found.low, found.high
+    if interval and not all(map(_equal, interval, (low, high))):
+        yield f"its interval is not the {low:.6g} to {high:.6g}{unit} that its final's samples give"
 
 
 def _equal(claimed: float, recorded: float | None) -> bool:

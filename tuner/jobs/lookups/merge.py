@@ -15,7 +15,8 @@ from tuner.core.limits import LOG_BYTES
 from tuner.core.problem import Problem
 from tuner.core.text import read_bytes
 from tuner.jobs.lookups.places import Complain, is_folder, named_paths, run_folder
-from tuner.jobs.lookups.standing import RUN_TO_RUN, Judge, is_faster, overall
+from tuner.jobs.lookups.programs import are_comparable, is_better
+from tuner.jobs.lookups.standing import Judge, is_faster, overall
 from tuner.store.entries import AnyEntry, Entry, ProgramEntry
 from tuner.store.files import writing
 from tuner.store.lookup import editing, lookup_path, read_document
@@ -58,7 +59,7 @@ def merge(paths: Sequence[Path], out: Path, complain: Complain) -> Merged:
 
     def replaces(new: AnyEntry, old: AnyEntry) -> bool:
         if isinstance(new, ProgramEntry) and isinstance(old, ProgramEntry):
-            return _is_better(new, old, complain)
+            return _replaces_program(new, old, complain)
         assert isinstance(new, Entry) and isinstance(old, Entry)
         # An entry that a tuner has stored meanwhile has no rank yet, and is current.
         ours, theirs = ((ranks.get(entry, 0), entry.evidence_rank) for entry in (new, old))
@@ -116,17 +117,15 @@ def _ranks(sources: dict[Path, Document], judge: Judge) -> dict[Entry, int]:
     return ranks
 
 
-def _is_better(new: ProgramEntry, old: ProgramEntry, complain: Complain) -> bool:
+def _replaces_program(new: ProgramEntry, old: ProgramEntry, complain: Complain) -> bool:
     """Metrics of different commands cannot be compared, so there the later run wins."""
-    if (new.space_hash, new.goal) != (old.space_hash, old.goal):
+    if not are_comparable(new, old):
         complain(
             f"the entries for {new.program} were measured by different commands, so that of the "
             f"later run, {max(new.run, old.run)}, is kept"
         )
         return new.run > old.run
-    gain = new.metric - old.metric if new.goal == "max" else old.metric - new.metric
-    reach = sum(high - low for low, high in (new.interval, old.interval)) / 2
-    return gain > max(reach, RUN_TO_RUN * abs(old.metric))
+    return old.noisy if new.noisy != old.noisy else is_better(new, old)
 
 
 def _add_head(merged: Document, source: Document, path: Path, complain: Complain) -> None:

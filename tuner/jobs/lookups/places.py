@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import TunerError, UsageError
+from tuner.core.problem import Problem
+from tuner.core.workload import parse_shape, read_workload
 from tuner.store.lookup import read_lookup
 from tuner.store.run import MANIFEST, RUN_NAME, TRIALS
 from tuner.store.tiers import LookupFile
@@ -46,6 +48,11 @@ def named_files(paths: Sequence[Path]) -> list[LookupFile]:
     """Whoever names a file wants an error for it, not a warning."""
     places = enumerate(named_paths(paths))
     return [LookupFile(path, read_lookup(path), n) for n, place in places for path in place]
+
+
+def named_problems(workloads: Iterable[str], shapes: Iterable[str]) -> list[Problem]:
+    rows = [*(row for name in workloads for row in read_workload(name)), *map(parse_shape, shapes)]
+    return list(dict.fromkeys(row.problem for row in rows))
 
 
 def run_folder(lookup: Path, run: str) -> Path | None:

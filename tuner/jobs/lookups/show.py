@@ -8,6 +8,8 @@ from typing import Literal, get_args
 from tuner.core.device import Device
 from tuner.core.problem import Problem
 from tuner.jobs.lookups.places import Complain, local_devices, named_files
+from tuner.jobs.lookups.programs import are_comparable, is_better, program_standing
+from tuner.jobs.lookups.spaces import Spaces
 from tuner.jobs.lookups.standing import Judge, Standing, is_faster, overall
 from tuner.store.entries import Entry, ProgramEntry, UnreadEntry
 from tuner.store.lookup import read_lookup
@@ -22,12 +24,17 @@ class ListedEntry(Entry):
     standing: Standing
 
 
+@dataclass(frozen=True, kw_only=True)
+class ListedProgram(ProgramEntry):
+    standing: Standing
+
+
 @dataclass(frozen=True)
 class ListedFile:
     path: Path
     device: Device
     entries: tuple[ListedEntry, ...]
-    programs: tuple[ProgramEntry, ...]
+    programs: tuple[ListedProgram, ...]
     unread: tuple[UnreadEntry, ...]
 
 
@@ -57,19 +64,30 @@ class Change:
 
 
 @dataclass(frozen=True)
+class ProgramChange:
+    program: str
+    verdict: Direction  # `faster` is better, whatever the metric and its goal
+    old: ProgramEntry | None
+    new: ProgramEntry | None
+
+
+@dataclass(frozen=True)
 class Difference:
     old_device: Device
     new_device: Device
     changes: tuple[Change, ...]
+    programs: tuple[ProgramChange, ...]
 
 
-def listing(paths: Sequence[Path], complain: Complain) -> Listing:
+def listing(paths: Sequence[Path], spaces: Spaces, complain: Complain) -> Listing:
     """Of the named files and folders or, with none, of the files that the runtime reads."""
     files = named_files(paths) if paths else read_files(lookup_places(), complain)
     devices = tuple(_served(*pair, files) for pair in local_devices(complain).items())
     # The shipped files of other GPUs are not worth minutes of compiling, unless they were named.
     serving = {path for served in devices for path in (*served.own, *served.related)}
-    listed = (_listed(file, complain if paths or file.path in serving else None) for file in files)
+    listed = (
+        _listed(file, spaces, complain if paths or file.path in serving else None) for file in files
+    )
     return Listing(tuple(listed), devices)
 
 
@@ -79,15 +97,22 @@ def difference(old_path: Path, new_path: Path) -> Difference:
     before, after = ({entry.problem: entry for entry in file.entries} for file in (old, new))
     changes = [_change(key, before.get(key), after.get(key)) for key in before | after]
     changes.sort(key=lambda change: (VERDICTS.index(change.verdict), change.speed_up or 0))
-    return Difference(old.device, new.device, tuple(changes))
+    then, now = ({entry.program: entry for entry in file.programs} for file in (old, new))
+    programs = (_program_change(name, then.get(name), now.get(name)) for name in then | now)
+    return Difference(old.device, new.device, tuple(changes), tuple(programs))
 
 
-def _listed(file: LookupFile, on_compile: Complain | None) -> ListedFile:
-    lookup, standings = file.lookup, Judge(compilers=True, on_compile=on_compile).standings(file)
+def _listed(file: LookupFile, spaces: Spaces, on_compile: Complain | None) -> ListedFile:
+    lookup = file.lookup
+    standings = Judge(spaces.families, compilers=True, on_compile=on_compile).standings(file)
     entries = (
         ListedEntry(**vars(e), standing=overall(standings[e.problem])) for e in lookup.entries
     )
-    return ListedFile(file.path, lookup.device, tuple(entries), lookup.programs, lookup.unread)
+    programs = (
+        ListedProgram(**vars(p), standing=program_standing(p, spaces.programs))
+        for p in lookup.programs
+    )
+    return ListedFile(file.path, lookup.device, tuple(entries), tuple(programs), lookup.unread)
 
 
 def _served(name: str, device: Device, files: list[LookupFile]) -> Served:
@@ -105,3 +130,14 @@ def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
     if is_faster(old, new):
         verdict = "slower"
     return Change(problem, verdict, old, new, old.time_us / new.time_us)
+
+
+def _program_change(name: str, old: ProgramEntry | None, new: ProgramEntry | None) -> ProgramChange:
+    verdict: Direction
+    if old is None or new is None:
+        verdict = "added" if old is None else "removed"
+    elif not are_comparable(old, new):
+        verdict = "not comparable"
+    else:
+        verdict = "faster" if is_better(new, old) else "slower" if is_better(old, new) else "same"
+    return ProgramChange(name, verdict, old, new)

@@ -1,26 +1,26 @@
-"""Tunes a whole program, and writes its run folder."""
+"""Tunes a whole program, and writes its run folder and its lookup entry."""
 
 import functools
 import math
-import shlex
 import statistics
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tuner.core.config import Value
+from tuner.core.config import Config, Value
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import Aliases
 from tuner.core.space import Space
-from tuner.core.versions import own_versions
-from tuner.jobs.program.recipe import Recipe, Step, read_recipe
+from tuner.jobs.program.entries import incumbents, store_winner
+from tuner.jobs.program.recipe import BASELINE, Recipe, Step, read_recipe
+from tuner.jobs.program.site import Site, find_site
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.report import finish
 from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
-from tuner.jobs.tune.resume import new_manifest, resumed
-from tuner.search.contest import Contest
+from tuner.jobs.tune.resume import latest_run, new_manifest, resumed
+from tuner.search.contest import FEW_ROUNDS, Contest
 from tuner.search.effort import Effort
 from tuner.search.final import enter
 from tuner.search.subject import Participants
@@ -42,7 +42,9 @@ _QUICK = Effort(
 )
 EFFORTS = {
     "quick": _QUICK,
-    "full": replace(_QUICK, name="full", trials=30, finalists=3, rounds=(7, 16), noise=0.01),
+    "full": replace(
+        _QUICK, name="full", trials=30, finalists=3, rounds=(7, 16), noise=0.01, neighbours=True
+    ),
 }
 _NOISY = 0.05
 _SPARE_S = 60.0  # a noisy final may go on for so long beyond its fewest rounds
@@ -55,38 +57,59 @@ class Winner:
     metric: float
     interval: tuple[float, float] | None
     start_metric: float | None  # of the start config, in the same final
+    baseline_metric: float | None  # of the baseline command, in the same final
+    metric_name: str
+    unit: str
     build: str | None  # command lines for a shell in the TOML file's folder
     run: str
 
 
-def tune_program(request: Request, space: Space, progress: Progress) -> tuple[Path, Winner]:
-    """Returns the run folder too. A program that builds in place is left with the winning build."""
+def tune_program(
+    request: Request, space: Space, progress: Progress
+) -> tuple[Path, Path | None, Winner]:
+    """Returns the run folder and the lookup file too, which an unknown device does not have.
+
+    A program that builds in place is left with the winning build.
+    """
     recipe = read_recipe(space)
     _check_flags(request, recipe, progress)
     aliases = {recipe.name: Aliases(space.parameters)}
     run = _run_so_far(request, recipe, aliases, progress)
-    folder = request.folder / "runs" / run.manifest.id
+    folder, device, lookup = request.folder / "runs" / run.manifest.id, run.manifest.device, None
+    stored = incumbents(request.folder, device, recipe, progress.warn) if device else []
     with ProgramSubject(recipe) as subject:
         with RunWriter(folder, run.manifest, aliases) as writer:
-            final = run.finals[-1] if run.finals else _tune(request, subject, run, writer, progress)
+            final = (run.finals or [_tune(request, subject, run, stored, writer, progress)])[-1]
         finish(folder, progress.warn)
-        winner, start = final.at(final.winner), final.at(final.baseline)
-        if winner is None:
+        if (winner := final.at(final.winner)) is None:
             raise TunerError(f"no config passed; what each printed is in {folder / TRIALS}")
+        if device:
+            lookup = store_winner(request.folder, recipe, run.manifest, final, progress.warn)
         if recipe.builds_in_place and (build := subject.install(winner.candidate)).how != "ok":
             progress.warn(f"the winner's last build {build.cause}")
+    start, baseline = final.at(final.baseline), next(iter(final.with_role("unfused")), None)
     if start is None:
-        progress.warn("the start config failed, so there is no baseline")
+        progress.warn("the start config failed, so the winner cannot be compared with it")
+    if baseline and baseline.status != "ok":
+        progress.warn(f"the baseline command gave no metric: {baseline.reason}")
     if final.noise and final.noise > _NOISY:
         progress.warn(f"the metric was noisy, so gains under {final.noise:.0%} went unseen")
-    return folder, Winner(
-        kernel=winner.kernel,
-        config=dict(winner.config),
-        metric=winner.value,
-        interval=winner.interval,
-        start_metric=start.value if start else None,
-        build=shlex.join(recipe.command("build", winner.config)) or None,
-        run=shlex.join(recipe.command("run", winner.config)),
+    commands = recipe.command_lines(winner.config)
+    return (
+        folder,
+        lookup,
+        Winner(
+            kernel=winner.kernel,
+            config=dict(winner.config),
+            metric=winner.value,
+            interval=winner.interval,
+            start_metric=start.value if start else None,
+            baseline_metric=baseline.metric if baseline else None,
+            metric_name=recipe.metric_name,
+            unit=recipe.unit,
+            build=commands.build,
+            run=commands.run,
+        ),
     )
 
 
@@ -99,8 +122,6 @@ def _check_flags(request: Request, recipe: Recipe, progress: Progress) -> None:
     for flag, value in (given | {"--ray": request.ray}).items():
         if value:
             raise UsageError(f"{flag} is for kernels, and {recipe.space.path.name} is a program")
-    if request.device:
-        progress.warn("--device has no effect on a program, which chooses its own")
     if "check" not in recipe.commands:
         progress.warn("the space has no check, so correctness is not checked")
     for name in recipe.unused_parameters():
@@ -110,10 +131,17 @@ def _check_flags(request: Request, recipe: Recipe, progress: Progress) -> None:
 def _run_so_far(
     request: Request, recipe: Recipe, aliases: dict[str, Aliases], progress: Progress
 ) -> Run:
+    site = _site(request)
+    if site.doubt:
+        progress.warn(site.doubt + ", so the winner goes to no lookup file" * (not site.device))
     manifest = new_manifest(
         request,
         goal=recipe.goal,
-        versions=own_versions(),
+        versions=site.versions,
+        device=site.device,
+        machine=site.machine,
+        metric_name=recipe.metric_name,
+        unit=recipe.unit,
         spaces=(SpaceRecord(recipe.name, recipe.space.path.name, recipe.space.text),),
     )
     allowed = functools.cache(lambda: {Candidate(recipe.name, c) for c in recipe.configs})
@@ -122,19 +150,53 @@ def _run_so_far(
     return replace(run, finals=tuple(final for final in run.finals if final.winner is not None))
 
 
+def _site(request: Request) -> Site:
+    """A run that began without naming its card may hold another card's measurements."""
+    site = find_site(request.device)
+    runs = request.folder / "runs"
+    earlier = latest_run(runs, request.key, site.device) if request.resume else None
+    if earlier and earlier.manifest.device is None:
+        doubt = site.doubt if site.device is None else f"run {earlier.manifest.id} names no device"
+        return Site(None, earlier.manifest.machine, doubt=doubt)
+    return site
+
+
 def _tune(
-    request: Request, subject: ProgramSubject, run: Run, writer: RunWriter, progress: Progress
+    request: Request,
+    subject: ProgramSubject,
+    run: Run,
+    stored: list[Config],
+    writer: RunWriter,
+    progress: Progress,
 ) -> Final:
     recipe, effort, started = subject.recipe, EFFORTS[request.effort.name], time.monotonic()
     budget_s, trials = request.budget_s or math.inf, request.trials or effort.trials
-    starts = [Candidate(recipe.name, config) for config in recipe.starts]
+    starts, holders = ([Candidate(recipe.name, c) for c in cs] for cs in (recipe.starts, stored))
     participants = Participants(
-        {recipe.name: lambda: recipe.configs}, starts, starts[0], outward=True
+        {recipe.name: lambda: recipe.configs},
+        list(dict.fromkeys([*starts, *holders])),
+        starts[0],
+        holders,
+        references=[Candidate(recipe.name, BASELINE)] * ("baseline" in recipe.commands),
+        outward=True,
     )
+
+    def on_extra_trial(trial: Trial) -> None:
+        """Each took a build and a run, so its output is kept and `--resume` need not repeat it."""
+        if trial.config != BASELINE:
+            writer.add_trial(trial)
+            progress.trial_ended(trial)
+
     contest = Contest(
-        subject, participants, effort, trials=trials, seed=request.seed, earlier=run.trials
+        subject,
+        participants,
+        effort,
+        trials=trials,
+        seed=request.seed,
+        earlier=run.trials,
+        on_extra_trial=on_extra_trial,
     )
-    trials = min(trials, len(recipe.configs))
+    trials = max(min(trials, len(recipe.configs)), len(run.trials))
     progress.run_started(run.manifest, writer.folder, trials - len(run.trials), budget_s)
     progress.problem_started(recipe.name, trials, run.trials)
     progress.note(f"Up to {trials} of {len(recipe.configs)} configs, from {starts[0].config}")
@@ -148,13 +210,22 @@ def _tune(
         if trial.status == "ok" and len(subject.seconds["run"]) == 1:
             search_s = _search_s(subject, trials - len(contest.screening.trials) - 1)
             search_s = min(search_s, budget_s * (1 - effort.final_share))
-            progress.duration_expected(rest_s := search_s + _final_s(subject, effort))
+            rest_s = search_s + _final_s(subject, effort)
+            if effort.neighbours:
+                count = len(contest.screening.proposals.around(trial.candidate))
+                rest_s += min(_neighbours_s(subject, count), max(budget_s - rest_s, 0))
+            progress.duration_expected(rest_s)
             overrun.expect(rest_s)
 
     contest.screening.run(started + budget_s * (1 - effort.final_share), on_trial)
     progress.final_started()
     spare_s = max(_SPARE_S, 1.5 * _final_s(subject, effort))
-    final = contest.decide(min(started + budget_s, time.monotonic() + spare_s))
+    final = contest.decide(min(started + budget_s, time.monotonic() + spare_s), started + budget_s)
+    if winner := final.at(final.winner):
+        final = replace(final, commands=recipe.command_lines(winner.config))
+        around = contest.screening.proposals.around(winner.candidate) if effort.neighbours else []
+        if missed := set(around) - {neighbour.candidate for neighbour in final.neighbours}:
+            progress.warn(f"--budget ended before {len(missed)} of the {len(around)} neighbours")
     writer.add_final(final := replace(final, seconds=round(time.monotonic() - started, 3)))
     progress.problem_ended(final)
     overrun.expect(0)
@@ -167,11 +238,20 @@ def _search_s(subject: ProgramSubject, trials: int) -> float:
 
 
 def _final_s(subject: ProgramSubject, effort: Effort) -> float:
-    """Its fewest rounds, of the finalists, the start and a twin. In place, most need a build."""
-    contenders = effort.finalists + 2
+    """Its fewest rounds, of the finalists, the start, the baseline and a twin."""
+    contenders = effort.finalists + 2 + ("baseline" in subject.recipe.commands)
+    return effort.rounds[0] * _round_s(subject, contenders)
+
+
+def _neighbours_s(subject: ProgramSubject, count: int) -> float:
+    """If the search has tried half of them. The winner and its twin are in their rounds too."""
+    return _search_s(subject, count // 2) + FEW_ROUNDS * _round_s(subject, count + 2)
+
+
+def _round_s(subject: ProgramSubject, contenders: int) -> float:
+    """In place, most need a build."""
     rebuilds = contenders - 1 if subject.recipe.builds_in_place else 0
-    round_s = rebuilds * _mean_s(subject, "build") + contenders * _mean_s(subject, "run")
-    return effort.rounds[0] * round_s
+    return rebuilds * _mean_s(subject, "build") + contenders * _mean_s(subject, "run")
 
 
 def _mean_s(subject: ProgramSubject, step: Step) -> float:

@@ -19,7 +19,7 @@ from tuner.core.errors import TunerError
 from tuner.core.limits import LARGEST_FIGURE
 from tuner.core.privacy import excerpt
 from tuner.jobs.program.process import Ending, execute
-from tuner.jobs.program.recipe import Recipe, Step
+from tuner.jobs.program.recipe import BASELINE, Recipe, Step
 from tuner.search.subject import Rejected, Sampler, Subject
 from tuner.store.records import Candidate, Status, Trial
 
@@ -106,11 +106,16 @@ class ProgramSubject(Subject):
         if candidate.config not in self._checked:
             passed("check", self._execute("check", candidate))
             self._checked.add(candidate.config)
-        return _metric(self.recipe, passed("run", self._execute("run", candidate)))
+        output = passed("run", self._execute("run", candidate))
+        # `require` proves that the tuned path ran, which the baseline is there to avoid.
+        required = None if candidate.config == BASELINE else self.recipe.require
+        if required and not required.search(output):
+            raise Rejected("wrong", f"the output lacks the required '{required.pattern}'")
+        return _metric(self.recipe, output)
 
     def _execute(self, step: Step, candidate: Candidate) -> Ending:
         recipe = self.recipe
-        if step not in recipe.commands:
+        if not recipe.command(step, candidate.config):
             return Ending("ok", "", "", 0.0)
         digest = hashlib.sha256(repr(self.build_key(candidate)).encode()).hexdigest()[:12]
         (build_dir := self._scratch / digest).mkdir(exist_ok=True)
@@ -148,8 +153,6 @@ def _rejection(step: Step, ending: Ending) -> Rejected:
 
 
 def _metric(recipe: Recipe, output: str) -> float:
-    if recipe.require and not recipe.require.search(output):
-        raise Rejected("wrong", f"the output lacks the required '{recipe.require.pattern}'")
     # A benchmark prints its summary after its progress.
     texts = [(match[1] or "").strip() for match in recipe.metric.finditer(output)]
     if not texts:

@@ -25,10 +25,15 @@ class Difference:
 @dataclass(frozen=True)
 class Original:
     claims: tuple[Claim, ...]
-    device: Device | None  # None for a whole program
+    device: Device | None  # None for a whole program whose device is not known
     versions: tuple[tuple[str, str], ...]  # a lookup file may have several of one thing
     sources: tuple[tuple[str, str], ...]  # a kernel, and the hash of its source
-    space_text: str = ""  # of a whole program
+    space_text: str = ""  # these two are a whole program's
+    machine: str = ""
+
+    @property
+    def is_program(self) -> bool:
+        return self.claims[0].problem is None
 
     def differences(
         self, device: Device | None, versions: Mapping[str, str], sources: Mapping[str, str]
@@ -76,6 +81,7 @@ def _of_run(folder: Path) -> Original:
         tuple(manifest.versions.items()),
         tuple((space.kernel, space.source_hash) for space in manifest.spaces),
         "".join(space.text for space in manifest.spaces),
+        manifest.machine,
     )
 
 
@@ -90,6 +96,9 @@ def _of_lookup(path: Path) -> Original:
         return {claim.problem: claim for claim in reversed(claims)}
 
     lookup = read_lookup(path)
+    if lookup.programs and not lookup.entries:
+        run = path.parent / "runs" / Path(lookup.programs[0].run).name
+        raise UsageError(f"{path} has only whole programs; give a program's run folder, as {run}")
     choices = [choice for entry in lookup.entries for choice in entry.choices]
     return Original(
         tuple(c for e in lookup.entries for c in entry_claims(e, evidence(e.run).get(e.problem))),

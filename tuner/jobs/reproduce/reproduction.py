@@ -15,12 +15,12 @@ from tuner.core.device import Device
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import Aliases
 from tuner.core.target import read_users_space
-from tuner.core.versions import own_versions
 from tuner.families import built_ins
 from tuner.families.family import Family, Refusal
 from tuner.families.user import read_kernel
-from tuner.jobs.program.recipe import read_recipe
+from tuner.jobs.program.recipe import BASELINE, read_recipe
 from tuner.jobs.program.search import EFFORTS
+from tuner.jobs.program.site import Site, find_site
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.reproduce import claims
 from tuner.jobs.reproduce.claims import FAILING, Claim, ClaimStatus, Comparison, Figure
@@ -70,18 +70,16 @@ def reproduce(
     path: Path, device_name: str | None, spaces: Sequence[Path], listener: Listener
 ) -> Reproduction:
     original = read_original(path)
-    if original.device is None:
-        if device_name:
-            raise UsageError("a whole program chooses its own device; leave out --device")
-        return _program(original, spaces, listener)
+    if original.device and original.device.vendor == "cpu":
+        device_name = device_name or "cpu"
+    if original.is_program or original.device is None:
+        return _program(original, device_name, spaces, listener)
     families = built_ins()
     families |= {family.name: family for family in map(read_kernel, spaces)}
     kernels = {claim.stated.ours.kernel for claim in original.claims}
     if kernels.isdisjoint((*libraries(), *families)):
         raise UsageError(f"{path} is of a user's kernel; {_pass_the_space(min(kernels))}")
-    with Supervisor(
-        device_name or ("cpu" if original.device.vendor == "cpu" else None)
-    ) as supervisor:
+    with Supervisor(device_name) as supervisor:
         facts = supervisor.facts
         sources = {name: families[name].source_hash for name in kernels & families.keys()}
         differences = original.differences(facts.device, facts.versions, sources)
@@ -90,8 +88,7 @@ def reproduce(
         if comparable:
             findings: Iterable[Finding] = _attention(supervisor, original.claims, families)
         else:
-            reason = f"it was measured on another model of device, {original.device.name}"
-            findings = [_finding(claim, "not comparable", reason) for claim in original.claims]
+            findings = _of_another_model(original, original.device)
         return _gathered(differences, findings, comparable, listener)
 
 
@@ -105,6 +102,11 @@ def _gathered(
     return Reproduction(
         differences, found, comparable, all(f.verdict not in FAILING for f in found)
     )
+
+
+def _of_another_model(original: Original, device: Device) -> list[Finding]:
+    reason = f"it was measured on another model of device, {device.name}"
+    return [_finding(claim, "not comparable", reason) for claim in original.claims]
 
 
 def _pass_the_space(kernel: str) -> str:
@@ -175,7 +177,9 @@ def _loaded_and_measured(
     return measure_claims(subject, stated, QUICK, margin)
 
 
-def _program(original: Original, spaces: Sequence[Path], listener: Listener) -> Reproduction:
+def _program(
+    original: Original, device_name: str | None, spaces: Sequence[Path], listener: Listener
+) -> Reproduction:
     if len(spaces) != 1:
         raise UsageError(
             "this run is of a whole program, and no command is taken from a run folder; "
@@ -184,17 +188,26 @@ def _program(original: Original, spaces: Sequence[Path], listener: Listener) -> 
     recipe = read_recipe(read_users_space(spaces[0]))
     aliases = Aliases(recipe.space.parameters)
     original = replace(original, claims=tuple(_restored(c, aliases) for c in original.claims))
+    others = [BASELINE] * ("baseline" in recipe.commands)  # it stands in for a start that failed
     for claim in original.claims:
         for figure in filter(None, (claim.stated.ours, claim.stated.baseline)):
-            if figure.config not in recipe.configs:
+            if figure.config not in recipe.configs and figure.config not in others:
                 raise UsageError(
                     f"{spaces[0]} does not allow {figure.config}; pass the run's space"
                 )
         if claim.stated.goal != recipe.goal:
             raise UsageError(f"{spaces[0]} has another goal than the run; pass the run's space")
-    differences = original.differences(None, own_versions(), {})
+    # A run of release 0.1 says nothing of where it was made.
+    site = find_site(device_name) if original.machine else Site(None)
+    if original.device and site.device is None:
+        raise TunerError(f"the run was made on {original.device.name}, and here {site.doubt}")
+    differences = original.differences(site.device, site.versions, {})
+    if original.machine != site.machine:
+        differences.append(Difference("machine", original.machine, site.machine))
     differences += original.changed_space(recipe.space.text)
     listener.differences(differences)
+    if original.device and site.device and original.device.identity != site.device.identity:
+        return _gathered(differences, _of_another_model(original, original.device), False, listener)
     with ProgramSubject(recipe) as subject:
         findings = measure_claims(subject, original.claims, EFFORTS["quick"], lambda: claims.MARGIN)
         if recipe.builds_in_place:  # as tuning leaves it, and not with whichever ran last

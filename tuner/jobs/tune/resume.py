@@ -160,6 +160,8 @@ def _changes(old: Manifest, new: Manifest) -> list[str]:
     # The manifest has one effort and one seed, and the report states them of every trial.
     if old.effort != new.effort:
         changes.append(f"the effort (it was --{old.effort})")
+    if old.machine != new.machine:
+        changes.append(f"the machine (it was {old.machine})")
     if old.seed != new.seed:
         changes.append(f"the seed (it was {old.seed})")
     if old.timing is not new.timing:

@@ -106,8 +106,8 @@ def run(
         if space and "command" in space.targets:
             from tuner.jobs.program.search import tune_program
 
-            folder, winner = tune_program(request, space, progress)
-            return Result(folder, None, [winner])
+            folder, lookup, winner = tune_program(request, space, progress)
+            return Result(folder, lookup, [winner])
         request.rows()  # a bad workload is refused before a worker is started for it
         families = families or built_ins()
         if space:
