@@ -93,6 +93,8 @@ def assert_keeps_fields(value, then):
 
 @each_in("json-fields.json")
 def test_a_command_keeps_its_json_fields(use, name, then):
+    if name == "show":  # its file serves only the CPU that froze it; "show what serves" has this
+        then = {path: kinds for path, kinds in then.items() if path != "devices[].own[]"}
     assert_keeps_fields(use.command(name).document, then)
 
 
