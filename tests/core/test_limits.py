@@ -17,7 +17,7 @@ from tuner.core.text import read_text
 from tuner.core.workload import read_workload
 from tuner.families.stand_ins import stand_in
 from tuner.families.user import read_kernel
-from tuner.jobs.program.recipe import read_recipe
+from tuner.jobs.program.spec import read_spec
 from tuner.search.subject import Rejected
 
 HEADER = "batch,heads,q_len,head_dim\n"
@@ -37,9 +37,9 @@ def fixed(count):
     return "".join(f"\np{i} = [1]" for i in range(count))
 
 
-def recipe(folder, text):
+def spec(folder, text):
     (folder / "s.toml").write_text(text)
-    return read_recipe(read_users_space(folder / "s.toml"))
+    return read_spec(read_users_space(folder / "s.toml"))
 
 
 def test_the_manual_states_every_limit():
@@ -138,7 +138,7 @@ SPACES = {
 def test_a_space_past_a_limit_is_refused_in_a_short_message(tmp_path, name):
     text, limit = SPACES[name]
     with pytest.raises(UsageError, match=f"^s.toml: .{{1,400}} is over the limit of {limit}; "):
-        recipe(tmp_path, text)
+        spec(tmp_path, text)
 
 
 @pytest.mark.parametrize(
@@ -146,12 +146,12 @@ def test_a_space_past_a_limit_is_refused_in_a_short_message(tmp_path, name):
 )
 def test_a_pattern_that_breaks_the_compiler_is_refused(tmp_path, metric):
     with pytest.raises(UsageError, match="is not a regular expression"):
-        recipe(tmp_path, toml(metric=metric))
+        spec(tmp_path, toml(metric=metric))
 
 
 def test_a_space_at_the_limits_is_listed(tmp_path):
     rules = [f"p{i} == 1" for i in range(999)] + ["a > 1"]
-    (config,) = recipe(tmp_path, toml(ONE + fixed(999), rules)).configs
+    (config,) = spec(tmp_path, toml(ONE + fixed(999), rules)).configs
     assert config == {"a": 2} | {f"p{i}": 1 for i in range(999)}
 
 
@@ -160,7 +160,7 @@ def test_a_huge_space_is_judged_by_what_its_constraints_leave(tmp_path):
     names = "uvwxyzabc"
     parameters = "\n".join(f"{name} = {list(range(100))}" for name in names)
     rules = ["a < 5", "b == 2 * a", "c % 50 == b", *(f"{n} == c" for n in "uvwxyz")]
-    configs = recipe(tmp_path, toml(parameters, rules)).configs
+    configs = spec(tmp_path, toml(parameters, rules)).configs
     expected = [(*[c] * 6, a, 2 * a, c) for a in range(5) for c in (2 * a, 2 * a + 50)]
     assert [tuple(config.values()) for config in configs] == expected
     assert "".join(configs[0]) == names
@@ -176,7 +176,7 @@ def test_a_huge_space_is_judged_by_what_its_constraints_leave(tmp_path):
 def test_listing_a_huge_space_stops_at_a_limit(tmp_path, monkeypatch, limit, rule, message):
     monkeypatch.setattr(limits, limit, dataclasses.replace(getattr(limits, limit), most=999))
     with pytest.raises(UsageError, match=f"^s.toml: {message}"):
-        recipe(tmp_path, toml(f"{MILLION}\nd = [1, 2]", [rule]))
+        spec(tmp_path, toml(f"{MILLION}\nd = [1, 2]", [rule]))
 
 
 def test_steps_are_the_work_of_a_space_that_prunes_nothing():
@@ -229,7 +229,7 @@ def test_a_kernel_gives_the_runtime_no_control_character(tmp_path):
 
 def test_a_pattern_has_a_deadline(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MATCH_SECONDS", 0.1)
-    metric = recipe(tmp_path, toml(metric=r"^((?:\d+,?)+) nps")).metric
+    metric = spec(tmp_path, toml(metric=r"^((?:\d+,?)+) nps")).metric
     assert [match[1] for match in metric.finditer("1 nps é\n2,000 nps\n")] == ["1", "2,000"]
     assert metric.search("nps") is None
     for match in (metric.search, metric.finditer):

@@ -9,7 +9,7 @@ from tests.report import runs
 from tuner.core.config import Config
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
-from tuner.jobs.reproduce.claims import MARGIN, Comparison, Figure, fault, judge
+from tuner.jobs.reproduce.claims import MARGIN, Comparison, Reading, fault, judge
 from tuner.jobs.reproduce.originals import read_original
 from tuner.jobs.reproduce.reproduction import measure_claims
 from tuner.search.effort import FULL
@@ -21,8 +21,8 @@ ROW = parse_shape("batch=2,heads=8,q_len=1000,head_dim=64")
 
 
 def compared(ours, theirs, reach=0.0, goal="min"):
-    baseline = Figure("torch", Config(backend="cudnn"), theirs, reach)
-    return Comparison(Figure("mma", runs.BEST, ours, reach), baseline, goal)
+    baseline = Reading("torch", Config(backend="cudnn"), theirs, reach)
+    return Comparison(Reading("mma", runs.BEST, ours, reach), baseline, goal)
 
 
 @pytest.mark.parametrize(

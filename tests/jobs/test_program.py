@@ -16,7 +16,7 @@ from tuner.core.config import Config
 from tuner.core.errors import TunerError, UsageError
 from tuner.core.target import read_users_space
 from tuner.jobs.lookups.flags import flags
-from tuner.jobs.program.recipe import read_recipe
+from tuner.jobs.program.spec import read_spec
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.reproduce.reproduction import Listener, reproduce
 from tuner.store.lookup import read_lookup
@@ -42,7 +42,7 @@ def write_space(folder, head="[parameters]\nx = [1, 2, 3, 4, 5, 6, 7, 8]", **tab
 
 
 def subject_of(space):
-    return ProgramSubject(read_recipe(read_users_space(space)))
+    return ProgramSubject(read_spec(read_users_space(space)))
 
 
 def one_trial(space, x=1):
@@ -221,7 +221,7 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, results, int
 
 def test_a_space_may_have_any_file_name(tmp_path):
     space = write_space(tmp_path).rename(tmp_path / os.fsdecode(b"caf\xe9.toml"))
-    assert read_recipe(read_users_space(space)).name.encode().startswith(b"caf")
+    assert read_spec(read_users_space(space)).name.encode().startswith(b"caf")
 
 
 def test_a_run_in_which_nothing_passes_fails_and_keeps_its_trials(tmp_path, results):

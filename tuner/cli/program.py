@@ -6,7 +6,7 @@ import click
 
 from tuner.cli.output import print_table, warn
 from tuner.cli.streams import printable_lines
-from tuner.jobs.program.search import Winner
+from tuner.jobs.program.search import ProgramWinner
 from tuner.jobs.tune.tuning import Result
 from tuner.store.run import read_run
 
@@ -14,7 +14,7 @@ from tuner.store.run import read_run
 def close_program(result: Result, as_json: bool) -> None:
     """The build command is the last line, alone, so that it can be copied or piped."""
     (winner,) = result.winners
-    assert isinstance(winner, Winner)
+    assert isinstance(winner, ProgramWinner)
     if not as_json:
         _print_final(result.run, result.lookup)
     if any(line != printable_lines(line) for line in (winner.run, winner.build or "")):

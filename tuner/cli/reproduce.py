@@ -11,9 +11,9 @@ from tuner.cli.output import json_option, print_json, print_table
 from tuner.core.text import expanded, printable
 
 if TYPE_CHECKING:
-    from tuner.jobs.reproduce.claims import Figure
-    from tuner.jobs.reproduce.originals import Difference
-    from tuner.jobs.reproduce.reproduction import Finding, Reproduction
+    from tuner.jobs.reproduce.claims import Reading
+    from tuner.jobs.reproduce.originals import EnvironmentChange
+    from tuner.jobs.reproduce.reproduction import ClaimResult, Reproduction
 
 _COLUMNS = ("problem", "kernel", "against", "claimed", "measured", "verdict")
 
@@ -44,13 +44,13 @@ def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: b
     click.get_current_context().exit(0 if result.ok else 1)
 
 
-def _print_differences(differences: list["Difference"]) -> None:
+def _print_differences(differences: list["EnvironmentChange"]) -> None:
     click.echo("The environment differs:" if differences else "Nothing recorded differs here.")
     columns = ("what", "claimed", "here")
     print_table(columns, ((d.what, d.claimed, d.here) for d in differences), columns)
 
 
-def _print_progress(finding: "Finding") -> None:
+def _print_progress(finding: "ClaimResult") -> None:
     if finding.measured:
         line = f"{finding.problem}, {_name(finding.claimed)}: {finding.verdict}"
         click.echo(printable(line), err=True)
@@ -84,14 +84,14 @@ def _print_findings(result: "Reproduction") -> None:
     click.echo(f"{outcome} ({tally}).")
 
 
-def _name(figure: "Figure | None", is_baseline: bool = False) -> str:
+def _name(figure: "Reading | None", is_baseline: bool = False) -> str:
     if figure is None:
         return "-"
     candidate = figure.candidate
     return "its start" if is_baseline and not candidate.library else candidate.short_name
 
 
-def _ratio(speed_up: float | None, ours: "Figure | None", baseline: "Figure | None") -> str:
+def _ratio(speed_up: float | None, ours: "Reading | None", baseline: "Reading | None") -> str:
     """With the two times in microseconds, or the two metrics."""
     values = " vs ".join(f"{figure.value:,.5g}" for figure in (ours, baseline) if figure)
     return f"{speed_up:.2f}x ({values})" if speed_up else values or "-"

@@ -9,7 +9,7 @@ from tuner.core.device import Device
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.families import NAMES, built_in
-from tuner.jobs.export.header import HEADER, Row, header_text
+from tuner.jobs.export.header import HEADER, HeaderRow, header_text
 from tuner.jobs.export.needs import launched, selected
 from tuner.jobs.export.source import PORTABLE, is_portable, source_texts
 from tuner.jobs.lookups.places import Complain, is_folder, local_devices, named_files
@@ -109,7 +109,7 @@ def _serving(devices: Sequence[Device], complain: Complain) -> list[LookupFile]:
 
 def _rows(
     files: Sequence[LookupFile], omitted: list[Omission], complain: Complain
-) -> Iterator[Row]:
+) -> Iterator[HeaderRow]:
     for number, file in enumerate(files):
         device, stale = file.lookup.device, 0
         entries = _expressible(file, omitted, complain)
@@ -125,7 +125,7 @@ def _rows(
                 complain(f"{file.path}: leaving out {_name(choice, entry)}: {found.reason}")
             if usable:
                 own = next((c for c in usable if not c.candidate.library), None)
-                yield Row(number, device, entry.problem, usable[0], own)
+                yield HeaderRow(number, device, entry.problem, usable[0], own)
         if stale:
             complain(
                 f"{file.path} was tuned with another kernel source (stale entries: {stale}); "
@@ -135,14 +135,14 @@ def _rows(
 
 def _needed(
     files: Sequence[LookupFile],
-    rows: Sequence[Row],
+    rows: Sequence[HeaderRow],
     devices: Sequence[Device],
     problems: Sequence[Problem],
     form: Format,
     complain: Complain,
-) -> list[Row]:
+) -> list[HeaderRow]:
     serving = selected if form is Format.HEADER else launched
-    needed: set[Row] = set()
+    needed: set[HeaderRow] = set()
     gaps = []
     for device in devices:
         found = {p: serving(files, rows, device, p) if is_released(p) else [] for p in problems}
@@ -186,8 +186,11 @@ def _completed(choice: Choice) -> Choice:
 
 
 def _portable(
-    files: Sequence[LookupFile], rows: Sequence[Row], omitted: list[Omission], complain: Complain
-) -> list[Row]:
+    files: Sequence[LookupFile],
+    rows: Sequence[HeaderRow],
+    omitted: list[Omission],
+    complain: Complain,
+) -> list[HeaderRow]:
     others = [row for row in rows if not is_portable(row)]
     names = ", ".join(dict.fromkeys((row.own or row.fastest).kernel for row in others))
     if len(others) == len(rows):

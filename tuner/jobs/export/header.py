@@ -22,7 +22,7 @@ _LARGEST_NUMBER = 10**308
 
 
 @dataclass(frozen=True)
-class Row:
+class HeaderRow:
     """An entry without what the runtime would pass over, and with complete configs."""
 
     file: int  # a position among the exported files
@@ -32,7 +32,7 @@ class Row:
     own: Choice | None  # the best that is not PyTorch's, which may be `fastest` itself
 
 
-def header_text(files: Sequence[LookupFile], rows: Sequence[Row]) -> str:
+def header_text(files: Sequence[LookupFile], rows: Sequence[HeaderRow]) -> str:
     """With every whole program of the files."""
     programs = [(n, entry) for n, file in enumerate(files) for entry in file.lookup.programs]
     configs = dict.fromkeys(c.config for row in rows for c in (row.fastest, row.own) if c)

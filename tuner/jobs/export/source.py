@@ -11,7 +11,7 @@ from tuner.backends.plan import Plan
 from tuner.core.config import Config
 from tuner.core.paths import shipped
 from tuner.families import built_in
-from tuner.jobs.export.header import TEMPLATES, Row, array, filled
+from tuner.jobs.export.header import TEMPLATES, HeaderRow, array, filled
 
 PORTABLE = ("mma", "simt")  # the families that kernels/export/plan.h can launch
 
@@ -60,11 +60,11 @@ class _Unit:
         return f"{self.symbol(entry)}({', '.join(('AttentionArgs', *integers))})"
 
 
-def is_portable(row: Row) -> bool:
+def is_portable(row: HeaderRow) -> bool:
     return row.own is not None and row.own.kernel in PORTABLE
 
 
-def source_texts(rows: Sequence[Row]) -> dict[str, str]:
+def source_texts(rows: Sequence[HeaderRow]) -> dict[str, str]:
     """By path within the export, every file but the header."""
     units: dict[Source, _Unit] = {}
     kernels = [_kernel(row, units) if is_portable(row) else "{}" for row in rows]
@@ -87,7 +87,7 @@ def source_texts(rows: Sequence[Row]) -> dict[str, str]:
     return texts
 
 
-def _kernel(row: Row, units: dict[Source, _Unit]) -> str:
+def _kernel(row: HeaderRow, units: dict[Source, _Unit]) -> str:
     """The row's element of kKernels. Its unit is added to `units` if it is new."""
     assert row.own
     family, device = built_in(row.own.kernel), row.device
@@ -106,7 +106,7 @@ def _kernel(row: Row, units: dict[Source, _Unit]) -> str:
     return f"{{plan_{family.name}, {fit},\n     {{{functions}}}}}"
 
 
-def _probe(row: Row, steps: int, split_fill: int) -> Plan:
+def _probe(row: HeaderRow, steps: int, split_fill: int) -> Plan:
     """The plan for one query and so many steps of keys."""
     assert row.own
     config = Config(row.own.config, split_fill=split_fill)

@@ -13,8 +13,8 @@ from tuner.core.target import read_users_space
 from tuner.jobs.lookups.places import Complain, named_files
 from tuner.jobs.lookups.programs import program_standing
 from tuner.jobs.program.entries import entry_in
-from tuner.jobs.program.recipe import Recipe, checked_words, filled, read_recipe
 from tuner.jobs.program.site import find_site
+from tuner.jobs.program.spec import ProgramSpec, checked_words, filled, read_spec
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
@@ -41,22 +41,22 @@ def flags(
 
     Lookup files come from strangers, so every value that is returned is the space's own.
     """
-    recipe = read_recipe(read_users_space(space), will_run=False)
+    spec = read_spec(read_users_space(space), will_run=False)
     if template is None:
-        words = [f"-D{name.upper()}={{{name}}}" for name in recipe.space.parameters]
+        words = [f"-D{name.upper()}={{{name}}}" for name in spec.space.parameters]
     else:
-        words = list(checked_words("--template", [template], recipe.space)) if template else []
+        words = list(checked_words("--template", [template], spec.space)) if template else []
     files = named_files(paths) if paths else read_files(lookup_places(), complain)
     device = _device(device_name, complain)
-    config, file = _chosen(recipe, serving_files(files, device) if device else [], complain)
+    config, file = _chosen(spec, serving_files(files, device) if device else [], complain)
     source: Literal["exact", "related", "start"] = "exact"
     if not (file and device):
         source, card = "start", device.name if device else "this machine"
-        complain(f"{recipe.name} has no entry for {card}, so these are its start values")
+        complain(f"{spec.name} has no entry for {card}, so these are its start values")
     elif file.lookup.device.identity != device.identity:
         source = "related"
         complain(f"these values were tuned on a related GPU, {file.lookup.device.name}")
-    commands = recipe.command_lines(config)
+    commands = spec.command_lines(config)
     return Flags(
         flags=(shlex.join if template is None else "".join)(filled(words, config)),
         config=config,
@@ -81,19 +81,19 @@ def _device(name: str | None, complain: Complain) -> Device | None:
 
 
 def _chosen(
-    recipe: Recipe, files: Sequence[LookupFile], complain: Complain
+    spec: ProgramSpec, files: Sequence[LookupFile], complain: Complain
 ) -> tuple[Config, LookupFile | None]:
     for file in files:
         for unread in file.lookup.unread:
-            if isinstance(unread.written, dict) and unread.written.get("program") == recipe.name:
+            if isinstance(unread.written, dict) and unread.written.get("program") == spec.name:
                 complain(f"passing over an entry in {file.path}: {unread.reason}")
-        if (entry := entry_in(file.lookup, recipe)) is None:
+        if (entry := entry_in(file.lookup, spec)) is None:
             continue
-        found = program_standing(entry, {recipe.name: recipe})
+        found = program_standing(entry, {spec.name: spec})
         if found.state == "skipped":
             complain(f"passing over the entry in {file.path}: {found.reason}")
             continue
         if found.state == "stale":
             complain(f"the entry in {file.path} is stale: {found.reason}")
-        return recipe.resolved(entry.config), file
-    return recipe.starts[0], None
+        return spec.resolved(entry.config), file
+    return spec.starts[0], None

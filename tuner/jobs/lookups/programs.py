@@ -4,21 +4,21 @@ from collections.abc import Mapping
 
 from tuner.core.errors import UsageError
 from tuner.jobs.lookups.standing import CURRENT, RUN_TO_RUN, Standing
-from tuner.jobs.program.recipe import Recipe
+from tuner.jobs.program.spec import ProgramSpec
 from tuner.store.entries import ProgramEntry
 
 _FOREIGN = Standing("foreign", "a program's values can be judged only with its --space")
 _NEW_COMMANDS = Standing("stale", "the program's commands or patterns have changed")
 
 
-def program_standing(entry: ProgramEntry, recipes: Mapping[str, Recipe]) -> Standing:
-    if (recipe := recipes.get(entry.program)) is None:
+def program_standing(entry: ProgramEntry, specs: Mapping[str, ProgramSpec]) -> Standing:
+    if (spec := specs.get(entry.program)) is None:
         return _FOREIGN
     try:
-        recipe.resolved(entry.config)
+        spec.resolved(entry.config)
     except UsageError as error:
         return Standing("skipped", str(error))
-    return CURRENT if entry.space_hash == recipe.digest else _NEW_COMMANDS
+    return CURRENT if entry.space_hash == spec.digest else _NEW_COMMANDS
 
 
 def are_comparable(entry: ProgramEntry, other: ProgramEntry) -> bool:

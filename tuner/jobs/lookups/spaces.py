@@ -9,22 +9,22 @@ from tuner.core.target import read_users_space
 from tuner.families import built_ins
 from tuner.families.family import Family
 from tuner.families.user import read_kernel
-from tuner.jobs.program.recipe import Recipe, read_recipe
+from tuner.jobs.program.spec import ProgramSpec, read_spec
 
 
 @dataclass(frozen=True)
 class Spaces:
     families: dict[str, Family]  # with the built-in ones
-    programs: dict[str, Recipe]
+    programs: dict[str, ProgramSpec]
 
 
 def read_spaces(paths: Iterable[Path]) -> Spaces:
     spaces = Spaces(dict(built_ins()), {})
     for path in {path.resolve(): path for path in paths}.values():
         if "command" in (space := read_users_space(path)).targets:
-            recipe = read_recipe(space, will_run=False)
-            name, is_taken = recipe.name, recipe.name in spaces.programs
-            spaces.programs[name] = recipe
+            spec = read_spec(space, will_run=False)
+            name, is_taken = spec.name, spec.name in spaces.programs
+            spaces.programs[name] = spec
         else:
             kernel = read_kernel(path)
             name, is_taken = kernel.name, kernel.name in spaces.families

@@ -7,7 +7,7 @@ from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.errors import UsageError
 from tuner.core.privacy import Aliases
-from tuner.jobs.program.recipe import Recipe
+from tuner.jobs.program.spec import ProgramSpec
 from tuner.store.entries import Lookup, ProgramEntry
 from tuner.store.lookup import open_lookup, update_folder
 from tuner.store.records import Final, Manifest
@@ -16,38 +16,38 @@ from tuner.store.run import run_start
 Warn = Callable[[str], None]
 
 
-def entry_in(lookup: Lookup, recipe: Recipe) -> ProgramEntry | None:
-    return next((entry for entry in lookup.programs if entry.program == recipe.name), None)
+def entry_in(lookup: Lookup, spec: ProgramSpec) -> ProgramEntry | None:
+    return next((entry for entry in lookup.programs if entry.program == spec.name), None)
 
 
-def incumbents(folder: Path, device: Device, recipe: Recipe, warn: Warn) -> list[Config]:
+def incumbents(folder: Path, device: Device, spec: ProgramSpec, warn: Warn) -> list[Config]:
     """The stored winner, if the space allows it. Raises UsageError if its file is damaged."""
     path, lookup = open_lookup(folder, device, warn)
-    if entry := entry_in(lookup, recipe):
+    if entry := entry_in(lookup, spec):
         try:
-            return [recipe.resolved(entry.config)]
+            return [spec.resolved(entry.config)]
         except UsageError as error:
-            warn(f"the entry for {recipe.name} in {path} will be replaced unmeasured: {error}")
+            warn(f"the entry for {spec.name} in {path} will be replaced unmeasured: {error}")
     return []
 
 
 def store_winner(
-    folder: Path, recipe: Recipe, manifest: Manifest, final: Final, warn: Warn
+    folder: Path, spec: ProgramSpec, manifest: Manifest, final: Final, warn: Warn
 ) -> Path:
     """Returns the lookup file. An entry of a run that began later stays, as after `--resume`."""
     winner, start = final.at(final.winner), final.at(final.baseline)
     assert manifest.device and winner and winner.interval
     entry = ProgramEntry(
-        program=recipe.name,
-        config=Aliases(recipe.space.parameters).hidden(winner.config),
+        program=spec.name,
+        config=Aliases(spec.space.parameters).hidden(winner.config),
         metric=winner.value,
         interval=winner.interval,
-        goal=recipe.goal,
-        metric_name=recipe.metric_name,
-        unit=recipe.unit,
+        goal=spec.goal,
+        metric_name=spec.metric_name,
+        unit=spec.unit,
         start_metric=start.value if start else None,
         noisy=final.noisy,
-        space_hash=recipe.digest,
+        space_hash=spec.digest,
         run=manifest.id,
     )
 

@@ -11,7 +11,7 @@ from tuner.core.errors import quoted
 from tuner.search.subject import Rejected
 
 
-class Pattern:
+class TimedPattern:
     """Like `re.Pattern`, but a match that takes too long rejects the trial."""
 
     def __init__(self, text: str) -> None:

@@ -18,7 +18,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 @dataclass(frozen=True)
-class Ending:
+class CommandResult:
     how: Literal["ok", "failed", "crashed", "timeout"]
     cause: str  # completes "the build ..."
     output: str  # standard output and standard error, interleaved
@@ -31,7 +31,7 @@ def execute(
     timeout_s: float,
     stop: threading.Event,
     variables: Mapping[str, str],
-) -> Ending:
+) -> CommandResult:
     """Another thread may set `stop` to end it early."""
     start = time.monotonic()
     process = Process(words, folder=folder, variables={"PWD": str(folder), **variables})
@@ -44,14 +44,16 @@ def execute(
         process.kill()
         rest = (_text(process), time.monotonic() - start)
         if answer is None and _is_flooded(process):
-            return Ending("crashed", f"printed more than {_MOST_OUTPUT_BYTES >> 20} MiB", *rest)
+            return CommandResult(
+                "crashed", f"printed more than {_MOST_OUTPUT_BYTES >> 20} MiB", *rest
+            )
     if answer is None:
-        return Ending("timeout", f"did not end within the timeout of {timeout_s:g} s", *rest)
+        return CommandResult("timeout", f"did not end within the timeout of {timeout_s:g} s", *rest)
     if isinstance(answer, str):
-        return Ending("crashed", f"could not start {words[0]}: {answer}", *rest)
+        return CommandResult("crashed", f"could not start {words[0]}: {answer}", *rest)
     if answer < 0:
-        return Ending("crashed", f"died ({signal.strsignal(-answer)})", *rest)
-    return Ending("failed" if answer else "ok", f"ended with exit status {answer}", *rest)
+        return CommandResult("crashed", f"died ({signal.strsignal(-answer)})", *rest)
+    return CommandResult("failed" if answer else "ok", f"ended with exit status {answer}", *rest)
 
 
 def _is_flooded(process: Process) -> bool:

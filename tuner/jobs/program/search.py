@@ -12,8 +12,8 @@ from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import Aliases
 from tuner.core.space import Space
 from tuner.jobs.program.entries import incumbents, store_winner
-from tuner.jobs.program.recipe import BASELINE, Recipe, Step, read_recipe
 from tuner.jobs.program.site import Site, find_site
+from tuner.jobs.program.spec import BASELINE, ProgramSpec, Step, read_spec
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.report import finish
 from tuner.jobs.tune.budget import Overrun
@@ -51,7 +51,7 @@ _SPARE_S = 60.0  # a noisy final may go on for so long beyond its fewest rounds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Winner:
+class ProgramWinner:
     kernel: str  # the space's name
     config: dict[str, Value]
     metric: float
@@ -66,26 +66,26 @@ class Winner:
 
 def tune_program(
     request: Request, space: Space, progress: Progress
-) -> tuple[Path, Path | None, Winner]:
+) -> tuple[Path, Path | None, ProgramWinner]:
     """Returns the run folder and the lookup file too, which an unknown device does not have.
 
     A program that builds in place is left with the winning build.
     """
-    recipe = read_recipe(space)
-    _check_flags(request, recipe, progress)
-    aliases = {recipe.name: Aliases(space.parameters)}
-    run = _run_so_far(request, recipe, aliases, progress)
+    spec = read_spec(space)
+    _check_flags(request, spec, progress)
+    aliases = {spec.name: Aliases(space.parameters)}
+    run = _run_so_far(request, spec, aliases, progress)
     folder, device, lookup = request.folder / "runs" / run.manifest.id, run.manifest.device, None
-    stored = incumbents(request.folder, device, recipe, progress.warn) if device else []
-    with ProgramSubject(recipe) as subject:
+    stored = incumbents(request.folder, device, spec, progress.warn) if device else []
+    with ProgramSubject(spec) as subject:
         with RunWriter(folder, run.manifest, aliases) as writer:
             final = (run.finals or [_tune(request, subject, run, stored, writer, progress)])[-1]
         finish(folder, progress.warn)
         if (winner := final.at(final.winner)) is None:
             raise TunerError(f"no config passed; what each printed is in {folder / TRIALS}")
         if device:
-            lookup = store_winner(request.folder, recipe, run.manifest, final, progress.warn)
-        if recipe.builds_in_place and (build := subject.install(winner.candidate)).how != "ok":
+            lookup = store_winner(request.folder, spec, run.manifest, final, progress.warn)
+        if spec.builds_in_place and (build := subject.install(winner.candidate)).how != "ok":
             progress.warn(f"the winner's last build {build.cause}")
     start, baseline = final.at(final.baseline), next(iter(final.with_role("unfused")), None)
     if start is None:
@@ -94,26 +94,26 @@ def tune_program(
         progress.warn(f"the baseline command gave no metric: {baseline.reason}")
     if final.noise and final.noise > _NOISY:
         progress.warn(f"the metric was noisy, so gains under {final.noise:.0%} went unseen")
-    commands = recipe.command_lines(winner.config)
+    commands = spec.command_lines(winner.config)
     return (
         folder,
         lookup,
-        Winner(
+        ProgramWinner(
             kernel=winner.kernel,
             config=dict(winner.config),
             metric=winner.value,
             interval=winner.interval,
             start_metric=start.value if start else None,
             baseline_metric=baseline.metric if baseline else None,
-            metric_name=recipe.metric_name,
-            unit=recipe.unit,
+            metric_name=spec.metric_name,
+            unit=spec.unit,
             build=commands.build,
             run=commands.run,
         ),
     )
 
 
-def _check_flags(request: Request, recipe: Recipe, progress: Progress) -> None:
+def _check_flags(request: Request, spec: ProgramSpec, progress: Progress) -> None:
     given = {
         "--workload": request.workloads,
         "--shape": request.shapes,
@@ -121,30 +121,30 @@ def _check_flags(request: Request, recipe: Recipe, progress: Progress) -> None:
     }
     for flag, value in (given | {"--ray": request.ray}).items():
         if value:
-            raise UsageError(f"{flag} is for kernels, and {recipe.space.path.name} is a program")
-    if "check" not in recipe.commands:
+            raise UsageError(f"{flag} is for kernels, and {spec.space.path.name} is a program")
+    if "check" not in spec.commands:
         progress.warn("the space has no check, so correctness is not checked")
-    for name in recipe.unused_parameters():
+    for name in spec.unused_parameters():
         progress.warn(f"no command has {{{name}}}, so that parameter changes nothing")
 
 
 def _run_so_far(
-    request: Request, recipe: Recipe, aliases: dict[str, Aliases], progress: Progress
+    request: Request, spec: ProgramSpec, aliases: dict[str, Aliases], progress: Progress
 ) -> Run:
     site = _site(request)
     if site.doubt:
         progress.warn(site.doubt + ", so the winner goes to no lookup file" * (not site.device))
     manifest = new_manifest(
         request,
-        goal=recipe.goal,
+        goal=spec.goal,
         versions=site.versions,
         device=site.device,
         machine=site.machine,
-        metric_name=recipe.metric_name,
-        unit=recipe.unit,
-        spaces=(SpaceRecord(recipe.name, recipe.space.path.name, recipe.space.text),),
+        metric_name=spec.metric_name,
+        unit=spec.unit,
+        spaces=(SpaceRecord(spec.name, spec.space.path.name, spec.space.text),),
     )
-    allowed = functools.cache(lambda: {Candidate(recipe.name, c) for c in recipe.configs})
+    allowed = functools.cache(lambda: {Candidate(spec.name, c) for c in spec.configs})
     run = resumed(request, manifest, progress, aliases, lambda found: found in allowed())
     # A final without a winner settles nothing, and more --trials may find one.
     return replace(run, finals=tuple(final for final in run.finals if final.winner is not None))
@@ -169,15 +169,15 @@ def _tune(
     writer: RunWriter,
     progress: Progress,
 ) -> Final:
-    recipe, effort, started = subject.recipe, EFFORTS[request.effort.name], time.monotonic()
+    spec, effort, started = subject.spec, EFFORTS[request.effort.name], time.monotonic()
     budget_s, trials = request.budget_s or math.inf, request.trials or effort.trials
-    starts, holders = ([Candidate(recipe.name, c) for c in cs] for cs in (recipe.starts, stored))
+    starts, holders = ([Candidate(spec.name, c) for c in cs] for cs in (spec.starts, stored))
     participants = Participants(
-        {recipe.name: lambda: recipe.configs},
+        {spec.name: lambda: spec.configs},
         list(dict.fromkeys([*starts, *holders])),
         starts[0],
         holders,
-        references=[Candidate(recipe.name, BASELINE)] * ("baseline" in recipe.commands),
+        references=[Candidate(spec.name, BASELINE)] * ("baseline" in spec.commands),
         outward=True,
     )
 
@@ -196,10 +196,10 @@ def _tune(
         earlier=run.trials,
         on_extra_trial=on_extra_trial,
     )
-    trials = max(min(trials, len(recipe.configs)), len(run.trials))
+    trials = max(min(trials, len(spec.configs)), len(run.trials))
     progress.run_started(run.manifest, writer.folder, trials - len(run.trials), budget_s)
-    progress.problem_started(recipe.name, trials, run.trials)
-    progress.note(f"Up to {trials} of {len(recipe.configs)} configs, from {starts[0].config}")
+    progress.problem_started(spec.name, trials, run.trials)
+    progress.note(f"Up to {trials} of {len(spec.configs)} configs, from {starts[0].config}")
     overrun = Overrun(budget_s, started + budget_s, progress.warn)
 
     def on_trial(trial: Trial) -> None:
@@ -222,7 +222,7 @@ def _tune(
     spare_s = max(_SPARE_S, 1.5 * _final_s(subject, effort))
     final = contest.decide(min(started + budget_s, time.monotonic() + spare_s), started + budget_s)
     if winner := final.at(final.winner):
-        final = replace(final, commands=recipe.command_lines(winner.config))
+        final = replace(final, commands=spec.command_lines(winner.config))
         around = contest.screening.proposals.around(winner.candidate) if effort.neighbours else []
         if missed := set(around) - {neighbour.candidate for neighbour in final.neighbours}:
             progress.warn(f"--budget ended before {len(missed)} of the {len(around)} neighbours")
@@ -239,7 +239,7 @@ def _search_s(subject: ProgramSubject, trials: int) -> float:
 
 def _final_s(subject: ProgramSubject, effort: Effort) -> float:
     """Its fewest rounds, of the finalists, the start, the baseline and a twin."""
-    contenders = effort.finalists + 2 + ("baseline" in subject.recipe.commands)
+    contenders = effort.finalists + 2 + ("baseline" in subject.spec.commands)
     return effort.rounds[0] * _round_s(subject, contenders)
 
 
@@ -250,7 +250,7 @@ def _neighbours_s(subject: ProgramSubject, count: int) -> float:
 
 def _round_s(subject: ProgramSubject, contenders: int) -> float:
     """In place, most need a build."""
-    rebuilds = contenders - 1 if subject.recipe.builds_in_place else 0
+    rebuilds = contenders - 1 if subject.spec.builds_in_place else 0
     return rebuilds * _mean_s(subject, "build") + contenders * _mean_s(subject, "run")
 
 

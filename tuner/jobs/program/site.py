@@ -29,14 +29,16 @@ def find_site(device_name: str | None) -> Site:
     """
     # The threads in use are part of a CPU's identity, so the application's choice carries over.
     torch = sys.modules.get("torch")
-    with contextlib.closing(Child(_Probe, torch.get_num_threads() if torch else None)) as child:
+    with contextlib.closing(
+        Child(_DeviceProbe, torch.get_num_threads() if torch else None)
+    ) as child:
         try:
             return child.call("site", device_name, timeout_s=_DEADLINE_S)
         except (TunerError, RuntimeError, ImportError, OSError) as error:
             return Site(None, doubt=f"the device cannot be identified ({error})")
 
 
-class _Probe:
+class _DeviceProbe:
     def __init__(self, threads: int | None) -> None:
         import torch
 

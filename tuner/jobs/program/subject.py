@@ -18,8 +18,8 @@ from tuner.core.cores import usable_cores
 from tuner.core.errors import TunerError
 from tuner.core.limits import LARGEST_FIGURE
 from tuner.core.privacy import excerpt
-from tuner.jobs.program.process import Ending, execute
-from tuner.jobs.program.recipe import BASELINE, Recipe, Step
+from tuner.jobs.program.process import CommandResult, execute
+from tuner.jobs.program.spec import BASELINE, ProgramSpec, Step
 from tuner.search.subject import Rejected, Sampler, Subject
 from tuner.store.records import Candidate, Status, Trial
 
@@ -32,18 +32,18 @@ _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?")
 class ProgramSubject(Subject):
     """A context manager. Leaving it ends every command and removes the build folders."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.name, self.goal = recipe, recipe.name, recipe.goal
-        self.width = 1 if recipe.builds_in_place else min(_MOST_BUILDS, usable_cores())
-        self.built = self._builds = dict[Hashable, Future[Ending]]()
+    def __init__(self, spec: ProgramSpec) -> None:
+        self.spec, self.name, self.goal = spec, spec.name, spec.goal
+        self.width = 1 if spec.builds_in_place else min(_MOST_BUILDS, usable_cores())
+        self.built = self._builds = dict[Hashable, Future[CommandResult]]()
         self.seconds: dict[Step, list[float]] = defaultdict(list)  # of each command that passed
         self._checked: set[Config] = set()
         self._stop = threading.Event()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            if self.recipe.builds_in_place:
-                stack.callback(os.close, _claim(self.recipe.folder))
+            if self.spec.builds_in_place:
+                stack.callback(os.close, _claim(self.spec.folder))
             scratch = tempfile.TemporaryDirectory("", "attention-tuner-", None, True)
             self._scratch = Path(stack.enter_context(scratch))
             self._threads = ThreadPoolExecutor(self.width, thread_name_prefix="build")
@@ -56,11 +56,11 @@ class ProgramSubject(Subject):
         self._stack.close()
 
     def build_key(self, candidate: Candidate) -> Hashable:
-        return self.recipe.command("build", candidate.config)
+        return self.spec.command("build", candidate.config)
 
     def build(self, candidate: Candidate) -> Future[Any]:
         """A build in place would replace the one before it, so it waits until it is needed."""
-        return super().build(candidate) if self.recipe.builds_in_place else self._build(candidate)
+        return super().build(candidate) if self.spec.builds_in_place else self._build(candidate)
 
     def trial(self, candidate: Candidate) -> Trial:
         outputs: list[str] = []
@@ -82,20 +82,20 @@ class ProgramSubject(Subject):
     def sampler(self, candidate: Candidate) -> Sampler:
         return lambda _: self._measure(candidate, [])
 
-    def install(self, candidate: Candidate) -> Ending:
+    def install(self, candidate: Candidate) -> CommandResult:
         """Sees to it that the next command finds this candidate's build."""
-        if self.recipe.builds_in_place and self.build_key(candidate) not in self._builds:
+        if self.spec.builds_in_place and self.build_key(candidate) not in self._builds:
             self._builds.clear()
         return self._build(candidate).result()
 
-    def _build(self, candidate: Candidate) -> Future[Ending]:
+    def _build(self, candidate: Candidate) -> Future[CommandResult]:
         key = self.build_key(candidate)
         if key not in self._builds or self._builds[key].cancelled():
             self._builds[key] = self._threads.submit(self._execute, "build", candidate)
         return self._builds[key]
 
     def _measure(self, candidate: Candidate, outputs: list[str]) -> float:
-        def passed(step: Step, ending: Ending) -> str:
+        def passed(step: Step, ending: CommandResult) -> str:
             outputs.append(ending.output)
             if ending.how != "ok":
                 raise _rejection(step, ending)
@@ -108,22 +108,22 @@ class ProgramSubject(Subject):
             self._checked.add(candidate.config)
         output = passed("run", self._execute("run", candidate))
         # `require` proves that the tuned path ran, which the baseline is there to avoid.
-        required = None if candidate.config == BASELINE else self.recipe.require
+        required = None if candidate.config == BASELINE else self.spec.require
         if required and not required.search(output):
             raise Rejected("wrong", f"the output lacks the required '{required.pattern}'")
-        return _metric(self.recipe, output)
+        return _metric(self.spec, output)
 
-    def _execute(self, step: Step, candidate: Candidate) -> Ending:
-        recipe = self.recipe
-        if not recipe.command(step, candidate.config):
-            return Ending("ok", "", "", 0.0)
+    def _execute(self, step: Step, candidate: Candidate) -> CommandResult:
+        spec = self.spec
+        if not spec.command(step, candidate.config):
+            return CommandResult("ok", "", "", 0.0)
         digest = hashlib.sha256(repr(self.build_key(candidate)).encode()).hexdigest()[:12]
         (build_dir := self._scratch / digest).mkdir(exist_ok=True)
         # make looks at dates and not at flags, so it would keep the last config's binary.
         forced = {"MAKEFLAGS": f"-B {os.environ.get('MAKEFLAGS', '')}"}
-        variables = forced if step == "build" and recipe.builds_in_place else {}
-        words = recipe.command(step, candidate.config, str(build_dir))
-        ending = execute(words, recipe.folder, recipe.timeout_s, self._stop, variables)
+        variables = forced if step == "build" and spec.builds_in_place else {}
+        words = spec.command(step, candidate.config, str(build_dir))
+        ending = execute(words, spec.folder, spec.timeout_s, self._stop, variables)
         if ending.how == "ok":
             self.seconds[step].append(ending.seconds)
         return ending
@@ -142,7 +142,7 @@ def _claim(folder: Path) -> int:
     return descriptor
 
 
-def _rejection(step: Step, ending: Ending) -> Rejected:
+def _rejection(step: Step, ending: CommandResult) -> Rejected:
     status = _FAILURES[step]
     if ending.how == "timeout" or (ending.how == "crashed" and step == "check"):
         status = ending.how
@@ -152,11 +152,11 @@ def _rejection(step: Step, ending: Ending) -> Rejected:
     return Rejected(status, ": ".join([f"the {step} {ending.cause}", *clue]))
 
 
-def _metric(recipe: Recipe, output: str) -> float:
+def _metric(spec: ProgramSpec, output: str) -> float:
     # A benchmark prints its summary after its progress.
-    texts = [(match[1] or "").strip() for match in recipe.metric.finditer(output)]
+    texts = [(match[1] or "").strip() for match in spec.metric.finditer(output)]
     if not texts:
-        raise Rejected("implausible", f"no match for the metric '{recipe.metric.pattern}'")
+        raise Rejected("implausible", f"no match for the metric '{spec.metric.pattern}'")
     text = texts[-1].rstrip(".,")
     with contextlib.suppress(ValueError):
         value = float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)

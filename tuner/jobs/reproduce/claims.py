@@ -40,7 +40,7 @@ _RELEASED_LONG_SAMPLES = LongSamples(6, 0.12)  # release 0.1 took these in some 
 
 
 @dataclass(frozen=True)
-class Figure:
+class Reading:
     """A time in microseconds, or a program's metric."""
 
     kernel: str
@@ -64,8 +64,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Comparison:
-    ours: Figure
-    baseline: Figure | None
+    ours: Reading
+    baseline: Reading | None
     goal: Goal = "min"
 
     @property
@@ -95,11 +95,11 @@ def run_claims(run: Run) -> Iterator[Claim]:
     """Each winner, and our best config where PyTorch won."""
     for tuned in subjects(run):
         fallbacks = [c for c in (tuned.baseline, tuned.unfused) if c and c.status == "ok"]
-        baseline = Figure.of(fallbacks[0]) if fallbacks else None
+        baseline = Reading.of(fallbacks[0]) if fallbacks else None
         was_busy = tuned.final.noisy or any(h.is_other_work for h in _hindrances(tuned.final))
         for position in dict.fromkeys((tuned.final.winner, tuned.final.own)):
             if ours := tuned.final.at(position):
-                stated = Comparison(Figure.of(ours), baseline, tuned.goal)
+                stated = Comparison(Reading.of(ours), baseline, tuned.goal)
                 yield Claim(
                     tuned.problem,
                     str(tuned.title),
@@ -130,14 +130,14 @@ def entry_claims(entry: Entry, known: Claim | None = None) -> Iterator[Claim]:
     baseline = known.stated.baseline if known else None
     if entry.baseline:
         rival = entry.baseline.candidate
-        reach = (baseline or Figure.of(entry)).reach
-        baseline = Figure(rival.kernel, rival.config, entry.baseline.time_us, reach)
+        reach = (baseline or Reading.of(entry)).reach
+        baseline = Reading(rival.kernel, rival.config, entry.baseline.time_us, reach)
     # A run that timed behind a kernel took long samples whenever its card was at the power limit.
     long_samples = None
     if entry.timing is TimingMethod.BEHIND_KERNEL and entry.baseline:
         long_samples = LongSamples(QUICK.sustained_rounds, SUSTAINED_SAMPLE_S)
     for choice in entry.choices:
-        stated = Comparison(Figure.of(choice), baseline)
+        stated = Comparison(Reading.of(choice), baseline)
         if known:
             yield replace(known, stated=stated)
         else:

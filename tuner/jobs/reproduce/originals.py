@@ -16,7 +16,7 @@ from tuner.store.run import MANIFEST, read_run
 
 
 @dataclass(frozen=True)
-class Difference:
+class EnvironmentChange:
     what: str
     claimed: str
     here: str
@@ -37,7 +37,7 @@ class Original:
 
     def differences(
         self, device: Device | None, versions: Mapping[str, str], sources: Mapping[str, str]
-    ) -> list[Difference]:
+    ) -> list[EnvironmentChange]:
         triples = []
         if self.device and device:
             # Of another kind of device, every fact differs, and the name says it all.
@@ -53,13 +53,13 @@ class Original:
             for kernel, then in self.sources
             if kernel in sources
         ]
-        unequal = (Difference(what, str(a), str(b)) for what, a, b in triples if a != b)
+        unequal = (EnvironmentChange(what, str(a), str(b)) for what, a, b in triples if a != b)
         return list(dict.fromkeys(unequal))
 
-    def changed_space(self, text: str) -> list[Difference]:
+    def changed_space(self, text: str) -> list[EnvironmentChange]:
         texts = (anonymous(one, paths_only=True) for one in (self.space_text, text))
         then, now = (hashlib.sha256(t.encode(errors="replace")).hexdigest()[:16] for t in texts)
-        return [] if then == now else [Difference("search space", then, now)]
+        return [] if then == now else [EnvironmentChange("search space", then, now)]
 
 
 def read_original(path: Path) -> Original:

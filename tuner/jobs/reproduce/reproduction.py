@@ -18,13 +18,13 @@ from tuner.core.target import read_users_space
 from tuner.families import built_ins
 from tuner.families.family import Family, Refusal
 from tuner.families.user import read_kernel
-from tuner.jobs.program.recipe import BASELINE, read_recipe
 from tuner.jobs.program.search import EFFORTS
 from tuner.jobs.program.site import Site, find_site
+from tuner.jobs.program.spec import BASELINE, read_spec
 from tuner.jobs.program.subject import ProgramSubject
 from tuner.jobs.reproduce import claims
-from tuner.jobs.reproduce.claims import FAILING, Claim, ClaimStatus, Comparison, Figure
-from tuner.jobs.reproduce.originals import Difference, Original, read_original
+from tuner.jobs.reproduce.claims import FAILING, Claim, ClaimStatus, Comparison, Reading
+from tuner.jobs.reproduce.originals import EnvironmentChange, Original, read_original
 from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
 from tuner.operations import libraries
@@ -38,22 +38,22 @@ _ATTEMPTS = 3  # a claim is slower only if it is so every time
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class ClaimResult:
     problem: str
     verdict: ClaimStatus
     reason: str
-    claimed: Figure
-    claimed_baseline: Figure | None
+    claimed: Reading
+    claimed_baseline: Reading | None
     claimed_speed_up: float | None
-    measured: Figure | None = None
-    measured_baseline: Figure | None = None
+    measured: Reading | None = None
+    measured_baseline: Reading | None = None
     measured_speed_up: float | None = None
 
 
 @dataclass(frozen=True)
 class Reproduction:
-    differences: list[Difference]
-    claims: list[Finding]
+    differences: list[EnvironmentChange]
+    claims: list[ClaimResult]
     comparable: bool  # False on another model of device
     ok: bool  # no claim failed
 
@@ -62,8 +62,8 @@ class Reproduction:
 class Listener:
     """Told of the differences before anything is measured, and then of each finding."""
 
-    differences: Callable[[list[Difference]], None] = lambda _: None
-    finding: Callable[[Finding], None] = lambda _: None
+    differences: Callable[[list[EnvironmentChange]], None] = lambda _: None
+    finding: Callable[[ClaimResult], None] = lambda _: None
 
 
 def reproduce(
@@ -86,14 +86,17 @@ def reproduce(
         listener.differences(differences)
         comparable = facts.device.identity == original.device.identity
         if comparable:
-            findings: Iterable[Finding] = _attention(supervisor, original.claims, families)
+            findings: Iterable[ClaimResult] = _attention(supervisor, original.claims, families)
         else:
             findings = _of_another_model(original, original.device)
         return _gathered(differences, findings, comparable, listener)
 
 
 def _gathered(
-    differences: list[Difference], findings: Iterable[Finding], comparable: bool, listener: Listener
+    differences: list[EnvironmentChange],
+    findings: Iterable[ClaimResult],
+    comparable: bool,
+    listener: Listener,
 ) -> Reproduction:
     found = []
     for finding in findings:
@@ -104,7 +107,7 @@ def _gathered(
     )
 
 
-def _of_another_model(original: Original, device: Device) -> list[Finding]:
+def _of_another_model(original: Original, device: Device) -> list[ClaimResult]:
     reason = f"it was measured on another model of device, {device.name}"
     return [_finding(claim, "not comparable", reason) for claim in original.claims]
 
@@ -115,7 +118,7 @@ def _pass_the_space(kernel: str) -> str:
 
 def _attention(
     supervisor: Supervisor, stated: Sequence[Claim], families: Mapping[str, Family]
-) -> Iterator[Finding]:
+) -> Iterator[ClaimResult]:
     device = supervisor.facts.device
     completed = [_completed(claim, families) for claim in stated]
     refusals = {claim: _refusal(claim, families, device) for claim in completed}
@@ -142,7 +145,7 @@ def _completed(claim: Claim, families: Mapping[str, Family]) -> Claim:
     return replace(claim, stated=replace(claim.stated, ours=ours))
 
 
-def _refusal(claim: Claim, families: Mapping[str, Family], device: Device) -> Finding | None:
+def _refusal(claim: Claim, families: Mapping[str, Family], device: Device) -> ClaimResult | None:
     assert claim.problem
     ours, baseline = claim.stated.ours, claim.stated.baseline
     library = ours.candidate.library
@@ -159,7 +162,7 @@ def _refusal(claim: Claim, families: Mapping[str, Family], device: Device) -> Fi
 
 def _loaded_and_measured(
     supervisor: Supervisor, subject: AttentionSubject, stated: list[Claim]
-) -> list[Finding]:
+) -> list[ClaimResult]:
     try:
         refusal = subject.load(stated[0].timing).refusal
     except TunerError as error:
@@ -185,17 +188,17 @@ def _program(
             "this run is of a whole program, and no command is taken from a run folder; "
             "pass its one TOML file with --space"
         )
-    recipe = read_recipe(read_users_space(spaces[0]))
-    aliases = Aliases(recipe.space.parameters)
+    spec = read_spec(read_users_space(spaces[0]))
+    aliases = Aliases(spec.space.parameters)
     original = replace(original, claims=tuple(_restored(c, aliases) for c in original.claims))
-    others = [BASELINE] * ("baseline" in recipe.commands)  # it stands in for a start that failed
+    others = [BASELINE] * ("baseline" in spec.commands)  # it stands in for a start that failed
     for claim in original.claims:
         for figure in filter(None, (claim.stated.ours, claim.stated.baseline)):
-            if figure.config not in recipe.configs and figure.config not in others:
+            if figure.config not in spec.configs and figure.config not in others:
                 raise UsageError(
                     f"{spaces[0]} does not allow {figure.config}; pass the run's space"
                 )
-        if claim.stated.goal != recipe.goal:
+        if claim.stated.goal != spec.goal:
             raise UsageError(f"{spaces[0]} has another goal than the run; pass the run's space")
     # A run of release 0.1 says nothing of where it was made.
     site = find_site(device_name) if original.machine else Site(None)
@@ -203,20 +206,20 @@ def _program(
         raise TunerError(f"the run was made on {original.device.name}, and here {site.doubt}")
     differences = original.differences(site.device, site.versions, {})
     if original.machine != site.machine:
-        differences.append(Difference("machine", original.machine, site.machine))
-    differences += original.changed_space(recipe.space.text)
+        differences.append(EnvironmentChange("machine", original.machine, site.machine))
+    differences += original.changed_space(spec.space.text)
     listener.differences(differences)
     if original.device and site.device and original.device.identity != site.device.identity:
         return _gathered(differences, _of_another_model(original, original.device), False, listener)
-    with ProgramSubject(recipe) as subject:
+    with ProgramSubject(spec) as subject:
         findings = measure_claims(subject, original.claims, EFFORTS["quick"], lambda: claims.MARGIN)
-        if recipe.builds_in_place:  # as tuning leaves it, and not with whichever ran last
+        if spec.builds_in_place:  # as tuning leaves it, and not with whichever ran last
             subject.install(original.claims[0].stated.ours.candidate)
     return _gathered(differences, findings, True, listener)
 
 
 def _restored(claim: Claim, aliases: Aliases) -> Claim:
-    def restored(figure: Figure) -> Figure:
+    def restored(figure: Reading) -> Reading:
         return replace(figure, config=aliases.restored(figure.config))
 
     ours, baseline = claim.stated.ours, claim.stated.baseline
@@ -226,12 +229,12 @@ def _restored(claim: Claim, aliases: Aliases) -> Claim:
 
 def measure_claims(
     subject: Subject, stated: Sequence[Claim], effort: Effort, margin: Callable[[], float]
-) -> list[Finding]:
+) -> list[ClaimResult]:
     """For the claims of one problem, which share their baseline and their rounds."""
     figures = [*(claim.stated.ours for claim in stated), stated[0].stated.baseline]
     names = dict.fromkeys(figure.candidate for figure in figures if figure)
     entered = [enter(subject.trial(name), "best") for name in names]
-    findings: dict[Claim, Finding] = {}
+    findings: dict[Claim, ClaimResult] = {}
     for attempt in range(_ATTEMPTS):
         deadline = time.monotonic() + _ROUNDS_S
         measured = measure_in_rounds(subject, entered, effort, deadline=deadline, seed=attempt)
@@ -247,14 +250,14 @@ def measure_claims(
     return list(findings.values())
 
 
-def _judged(claim: Claim, results: Mapping[Candidate, Contender], margin: float) -> Finding:
+def _judged(claim: Claim, results: Mapping[Candidate, Contender], margin: float) -> ClaimResult:
     stated = claim.stated
     ours = results[stated.ours.candidate]
     if fault := claims.fault(ours):
         return _finding(claim, *fault)
     theirs = results[stated.baseline.candidate] if stated.baseline else None
-    baseline = Figure.of(theirs) if theirs and theirs.status == "ok" else None
-    measured = Comparison(Figure.of(ours), baseline, stated.goal)
+    baseline = Reading.of(theirs) if theirs and theirs.status == "ok" else None
+    measured = Comparison(Reading.of(ours), baseline, stated.goal)
     verdict, reason = claims.judge(stated, measured, margin)
     if margin == claims.BUSY_MARGIN and not reason:
         reason = "the device was busy, then or now, so only a large loss would show"
@@ -266,8 +269,8 @@ def _judged(claim: Claim, results: Mapping[Candidate, Contender], margin: float)
     )
 
 
-def _finding(claim: Claim, verdict: ClaimStatus, reason: str) -> Finding:
-    return Finding(
+def _finding(claim: Claim, verdict: ClaimStatus, reason: str) -> ClaimResult:
+    return ClaimResult(
         problem=claim.title,
         verdict=verdict,
         reason=reason,

@@ -29,7 +29,7 @@ from tuner.store.records import Ceilings, Final, Manifest
 from tuner.store.run import read_run
 
 if TYPE_CHECKING:
-    from tuner.jobs.program.search import Winner as ProgramWinner
+    from tuner.jobs.program.search import ProgramWinner
     from tuner.jobs.tune.campaign import Campaign
 
 Shape = str | Mapping[str, Value]

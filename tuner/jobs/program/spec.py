@@ -18,7 +18,7 @@ from tuner.core.errors import UsageError, quoted, unknown
 from tuner.core.privacy import Aliases, anonymous
 from tuner.core.space import Space
 from tuner.core.target import blaming, contradiction, target_table
-from tuner.jobs.program.matching import Pattern
+from tuner.jobs.program.matching import TimedPattern
 from tuner.operations import libraries
 from tuner.store.records import Commands, Goal
 
@@ -38,11 +38,11 @@ _FORMATTED = re.compile(r"\{ *+(\w++)( *+[:!][^{}]*+| ++)\}")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProgramSpec:
     space: Space
     commands: Mapping[str, tuple[str, ...]]  # by key, without those that the space leaves out
-    metric: Pattern
-    require: Pattern | None
+    metric: TimedPattern
+    require: TimedPattern | None
     goal: Goal
     timeout_s: float  # of each command
     metric_name: str
@@ -144,7 +144,7 @@ def filled(words: Iterable[str], config: Config, build_dir: str = "build") -> tu
     return tuple(_PLACEHOLDER.sub(text, word) for word in words)
 
 
-def read_recipe(space: Space, will_run: bool = True) -> Recipe:
+def read_spec(space: Space, will_run: bool = True) -> ProgramSpec:
     """Raises UsageError for every mistake that can be seen before anything runs.
 
     Unless its commands `will_run` here, their programs need not be installed.
@@ -160,7 +160,7 @@ def read_recipe(space: Space, will_run: bool = True) -> Recipe:
         timeout_s = table.get("timeout", _DEFAULT_TIMEOUT_S)
         if type(timeout_s) not in (int, float) or not 0 < timeout_s < math.inf:
             raise UsageError(f"timeout must be a number of seconds above 0, not {timeout_s!r}")
-        recipe = Recipe(
+        spec = ProgramSpec(
             space,
             {key: checked_words(key, table[key], space) for key in _COMMANDS if key in table},
             _metric(table["metric"]),
@@ -169,13 +169,13 @@ def read_recipe(space: Space, will_run: bool = True) -> Recipe:
             timeout_s,
             *(_label(key, table.get(key, "")) for key in ("metric_name", "unit")),
         )
-        if not recipe.configs:
+        if not spec.configs:
             raise UsageError(contradiction(space, {}))
-        start = recipe.starts[0]
-        _check_baseline(recipe)
+        start = spec.starts[0]
+        _check_baseline(spec)
         if will_run:
-            _check_programs(recipe, start)
-    return recipe
+            _check_programs(spec, start)
+    return spec
 
 
 def checked_words(step: str, listed: Any, space: Space) -> tuple[str, ...]:
@@ -203,17 +203,17 @@ def checked_words(step: str, listed: Any, space: Space) -> tuple[str, ...]:
     return words
 
 
-def _pattern(key: str, text: Any) -> Pattern:
+def _pattern(key: str, text: Any) -> TimedPattern:
     if not isinstance(text, str) or not text:
         raise UsageError(f"{key} must be a regular expression in single quotes")
     limits.PATTERN_LENGTH.check(len(text), key)
     try:
-        return Pattern(text)
+        return TimedPattern(text)
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"{key} {quoted(text)} is not a regular expression: {error}") from None
 
 
-def _metric(text: Any) -> Pattern:
+def _metric(text: Any) -> TimedPattern:
     pattern = _pattern("metric", text)
     if not pattern.groups:
         raise UsageError(f"metric {text!r} needs brackets round the number: {_REQUIRED['metric']}")
@@ -228,26 +228,26 @@ def _label(key: str, text: Any) -> str:
     return text.strip()
 
 
-def _check_baseline(recipe: Recipe) -> None:
+def _check_baseline(spec: ProgramSpec) -> None:
     """Its build must never take the place of a config's that is not made again."""
-    if "baseline_build" not in recipe.commands:
+    if "baseline_build" not in spec.commands:
         return
     for needed in ("baseline", "build"):
-        if needed not in recipe.commands:
+        if needed not in spec.commands:
             raise UsageError(f"baseline_build needs {needed} too")
-    is_apart = BUILD_DIR in recipe.names("baseline_build") & recipe.names("baseline")
-    if not (recipe.builds_in_place or is_apart):
+    is_apart = BUILD_DIR in spec.names("baseline_build") & spec.names("baseline")
+    if not (spec.builds_in_place or is_apart):
         raise UsageError(
             f"build and run have {{{BUILD_DIR}}}, so baseline_build and baseline need it too"
         )
 
 
-def _check_programs(recipe: Recipe, start: Config) -> None:
-    for step, words in recipe.commands.items():
+def _check_programs(spec: ProgramSpec, start: Config) -> None:
+    for step, words in spec.commands.items():
         program = filled(words, start)[0]
-        if "/" in program and not step.endswith("build") and "build" in recipe.commands:
+        if "/" in program and not step.endswith("build") and "build" in spec.commands:
             continue  # the build may make it
-        if shutil.which(recipe.folder / program if "/" in program else program):
+        if shutil.which(spec.folder / program if "/" in program else program):
             continue
         if " " in program:
             mend = "give each argument its own quotes"
