@@ -38,7 +38,7 @@ def test_it_checks_a_kernel_on_every_device_and_warns_of_what_stops_nothing(tmp_
         assert check["fault"] is None
         assert 0 < check["error"] <= check["tolerance"]
         assert check["compared"] > 1000
-    assert found["devices"][-1]["families"] == {"cpu": ALL}
+    assert found["devices"][-1]["families"] == {"cpu": ALL, "cpu.backward": ALL}
     problems = " ".join(fault["problem"] for fault in found["faults"])
     assert "torn.json is damaged" in problems
     assert "cannot be written (Not a directory)" in problems
@@ -81,7 +81,7 @@ def test_tune_stops_beside_a_gpu_that_pytorch_cannot_use(tmp_path, results):
 )
 def test_families_and_precision_follow_the_card(device, names, dtype):
     served = families(device)
-    assert list(served) == names
+    assert [name for name in served if "backward" not in name] == names
     assert served["simt"] == ALL
     assert precision(device) == dtype
     assert dtype in served[names[0]]

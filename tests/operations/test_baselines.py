@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import torch
 from tests.families.test_features import DENSE, PAGED
 from tuner.core.problem import Problem
 from tuner.operations import OPERATIONS
+from tuner.operations.backward import BACKWARD
 from tuner.operations.forward import FORWARD
 from tuner.operations.forward.baselines import needs_flash
 from tuner.operations.forward.reference import reference
@@ -23,6 +25,7 @@ FEATURES = {
     "causal with a shared bias": {"mask": "bias", "mask_shape": "1hqk", "causal": True},
     "padding in a window": {"mask": "bool", "mask_shape": "b11k", "window_left": 20},
 }
+ALWAYS = torch.tensor([0, 20, 40])  # keys that leave no row of a window without one
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BY_NAME = {kernel.backend: kernel for kernel in FORWARD.baselines}
 FUSED, UNFUSED = ("cudnn", "flash", "efficient"), "unfused"
@@ -88,3 +91,28 @@ def test_only_flash_attention_on_a_gpu_has_its_diagonal_at_the_bottom_right(name
     problem = Problem(2, 4, 43, 32, **FEATURES[name])
     inputs = SimpleNamespace(problem=problem, query=SimpleNamespace(is_cuda=on_gpu))
     assert needs_flash(inputs) == (on_gpu and name == "bottom right")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+@pytest.mark.parametrize("name", [*FEATURES, "capped"])
+def test_every_backward_baseline_gives_every_gradient_of_each_set(name, dtype, device):
+    options = {"dtype": dtype, "operation": "backward", "mask_gradient": True}
+    problem = Problem(2, 4, 43, 32, **options, **FEATURES.get(name, {"softcap": 2.0}))
+    sets = [random_inputs(problem, device, seed) for seed in (0, 1)]
+    if problem.mask == "bool":
+        sets = [
+            inputs.changed(mask=inputs.mask.index_fill(3, ALWAYS.to(device), 1)) for inputs in sets
+        ]
+    served = {kernel: bound for kernel in BACKWARD.baselines if (bound := kernel.bind(sets[0]))}
+    for (kernel, bound), inputs in itertools.product(served.items(), sets):
+        kernel.prepare(bound, inputs)
+    for inputs in sets:
+        answer = BACKWARD.reference(inputs).values()
+        for kernel, bound in served.items():
+            for expected, found in zip(answer, bound.all_results(*inputs.tensors), strict=True):
+                allowed = expected.tolerance * (1 if kernel.fused else 2)
+                assert expected.error(found) <= allowed, (kernel.backend, expected.label)
+    assert UNFUSED in [kernel.backend for kernel in served]
+    if name in ("plain", "causal") or (problem.mask_gradient and device == "cuda"):
+        assert any(kernel.fused for kernel in served)

@@ -20,5 +20,10 @@ def built_in(name: str) -> Family:
     return importlib.import_module(f"tuner.families.{name.replace('.', '_')}").FAMILY
 
 
+def backward_name(name: str) -> str:
+    """Naming a family for a call or a run names this one too, if it exists."""
+    return f"{name}.backward"
+
+
 def built_ins() -> dict[str, Family]:
     return {name: built_in(name) for name in ALL_NAMES}

@@ -177,6 +177,12 @@ def _resolved(
     return Refusal(reason, of_problem=False) if reason else config
 
 
+def of_operation(families: Iterable[Family], problem: Problem) -> list[Family]:
+    """Those worth naming in a message on this problem: its operation's, or all if it has none."""
+    listed = list(families)
+    return [family for family in listed if family.operation.name == problem.operation] or listed
+
+
 def likeliest_first(families: Iterable[Family], problem: Problem) -> list[Family]:
     """The order of their defaults, which the runtime, the tuner and `bench` must agree on."""
     return sorted(families, key=lambda family: not family.suits(problem))

@@ -39,9 +39,10 @@ class Case:
         """A `twin`'s copies serve for the tensors that both have. `answer` is the reference."""
         self.name = name
         self.inputs = inputs
-        self.reference = dict(answer or operation_of(inputs.problem).reference(inputs))
+        operation = operation_of(inputs.problem)
+        self.reference = dict(answer or operation.reference(inputs))
         first, self.expected = next(iter(self.reference.items()))
-        if unit_normal and (limit := inputs.problem.element.unit_normal_limit):
+        if unit_normal and (limit := operation.unit_normal_limit(inputs.problem.element)):
             # The limit is no evidence against a kernel where plain fp32 itself comes near it.
             tolerance = min(self.expected.tolerance, max(limit, 2 * self.expected.plain_error))
             self.reference[first] = self.expected = replace(self.expected, tolerance=tolerance)

@@ -15,7 +15,7 @@ from tuner.core.errors import TunerError, unknown
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row, merged
-from tuner.families import NAMES, built_ins
+from tuner.families import NAMES, backward_name, built_ins
 from tuner.families.family import Family, likeliest_first
 from tuner.jobs.tune.entries import choices
 from tuner.jobs.tune.request import Request
@@ -170,7 +170,8 @@ def _likely(
     device: Device,
     kernel: str | None,
 ) -> Candidate | None:
-    wanted = [f for name, f in families.items() if kernel in (None, "own", name)]
+    named = families if kernel in (None, "own") else (kernel, backward_name(str(kernel)))
+    wanted = [family for name, family in families.items() if name in named]
     wanted = [f for f in wanted if not f.refusal(problem, device)]
     for choice in (c for match in tiers.matches(problem) for c in choices(match.entry)):
         if (family := families.get(choice.kernel)) and family in wanted:

@@ -121,13 +121,19 @@ class LoadedProblem:
     def _check_outside(self, built: Built) -> Outcome:
         """It is timed whatever its error, since people run it. Too large an error bars a win."""
         self._watchdog.feed(_LIBRARY_PATIENCE_S)
-        if _is_unfused(built):
-            need, free = 2 * self._scores_bytes(), self._backend.free_bytes()
+        kernel = built.code
+        assert isinstance(kernel, OutsideKernel)
+        if not kernel.fused:
+            need, free = kernel.score_copies * self._scores_bytes(), self._backend.free_bytes()
             if need > free:
                 raise NotEnoughMemory(need + tensor_bytes(self._problem), free)
         expected = self._real[0].expected
         error = expected.error(self._attend(built)(*self.inputs.tensors))
-        return _outcome(Verdict(None, error, expected.tolerance, expected.values.numel()))
+        outcome = _outcome(Verdict(None, error, expected.tolerance, expected.values.numel()))
+        varies = not kernel.repeats_exactly(self.inputs.query.is_cuda)
+        return (
+            replace(outcome, unordered=True) if varies and self._problem.deterministic else outcome
+        )
 
     def _once_us(self, attend: Attend) -> float:
         return eager_timer(self._backend, lambda: attend(*self.inputs.tensors))(1)
@@ -137,6 +143,10 @@ class LoadedProblem:
         if _is_unfused(built) and self._scores_bytes() > _GRAPHED_SCORES_BYTES:
             timer = eager_timer(self._backend, lambda: attend(*self.inputs.tensors))
             return Meter(timer, 1, time_us, self._watchdog)
+        if isinstance(built.code, OutsideKernel):
+            for inputs in self._rotation.sets[1:]:
+                self._watchdog.feed(1e-6 * time_us)
+                built.code.prepare(attend, inputs)
         calls = self._passes * len(self._rotation.sets)
         timer = self._rotation.timer(attend, self._passes, self._timing)
         return Meter(timer, calls, time_us, self._watchdog)
@@ -146,6 +156,7 @@ class LoadedProblem:
             return self._kernel(built).attend(self.inputs)
         if (attend := built.code.bind(self.inputs)) is None:
             raise ValueError(f"{built.candidate} cannot serve this problem")
+        built.code.prepare(attend, self.inputs)
         return attend
 
     def _kernel(self, built: Built) -> Kernel:

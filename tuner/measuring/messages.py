@@ -70,6 +70,7 @@ class Outcome:
     error: float | None = None
     tolerance: float | None = None
     compared: int = 0
+    unordered: bool | None = None
     resident_blocks: int | None = None
     peak_bytes: int | None = None
     wrote_outside: bool = False  # of its output, so the worker must be replaced

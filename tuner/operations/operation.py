@@ -37,6 +37,14 @@ class Operation(ABC):
         With `exact_scores` fp32 holds every score exactly, so their size excuses no error.
         """
 
+    def loosest_tolerance(self, element: DType) -> float:
+        """No lookup entry may claim a wider one."""
+        return element.loosest_tolerance
+
+    def unit_normal_limit(self, element: DType) -> float | None:
+        """The most error in the first result on unit-normal inputs, if the type has a limit."""
+        return element.unit_normal_limit
+
     def consistent(self, inputs: "Inputs") -> "Inputs":
         """Computes anew those inputs that follow from the others, as a backward pass's output."""
         return inputs

@@ -23,6 +23,7 @@ class OutsideKernel(ABC):
 
     features: frozenset[str]  # a problem with any other is refused
     fused: bool = True  # one that stores all the scores is timed for comparison, and cannot win
+    score_copies: int = 2  # how often one that is not fused holds them at once
 
     @property
     @abstractmethod
@@ -33,6 +34,13 @@ class OutsideKernel(ABC):
     @abstractmethod
     def config(self) -> Config:
         """What tells it from other kernels of that name."""
+
+    def repeats_exactly(self, on_gpu: bool) -> bool:
+        """False if its bits vary from run to run. It then wins no `deterministic` problem."""
+        return True
+
+    def prepare(self, bound: Callable[..., Any], inputs: "Inputs") -> None:  # noqa: B027
+        """Does what must precede the calls on these very tensors, and is no part of their time."""
 
     @final
     def has_features_of(self, problem: Problem) -> bool:

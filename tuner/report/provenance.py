@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from tuner.core.device import Device
-from tuner.families import NAMES
+from tuner.families import ALL_NAMES
 from tuner.report import wording
 from tuner.report.document import Block, Code, CodeBlock, Paragraph, table
 from tuner.store.records import Manifest
@@ -26,7 +26,7 @@ def blocks(manifest: Manifest) -> Iterator[Block]:
     theirs = [
         space.file
         for space in manifest.spaces
-        if space.kernel not in NAMES or not manifest.workload
+        if space.kernel not in ALL_NAMES or not manifest.workload
     ]
     spaces = [word for file in theirs for word in ("--space", f"PATH/TO/{file}")]
     yield CodeBlock(shlex.join(["python", "-m", "tuner", "reproduce", ".", *spaces]))

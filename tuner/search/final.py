@@ -115,6 +115,8 @@ def may_win(contender: Contender) -> bool:
     """A rival that misses the tolerance is still timed, as the baseline, but it cannot win."""
     if contender.status != "ok" or ROLES_THAT_NEVER_WIN.intersection(contender.roles):
         return False
+    if contender.unordered:
+        return False
     if contender.tolerance is None:
         return True
     return contender.error is not None and contender.error <= contender.tolerance

@@ -78,6 +78,8 @@ class Trial:
     error: float | None = None  # the largest; None if unchecked or not finite
     tolerance: float | None = None
     compared: int = 0  # elements compared with the reference
+    # Set for a library's kernel whose bits vary, on a problem that is `deterministic`.
+    unordered: bool | None = None
     resources: Resources | None = None
     shared_bytes: int | None = None  # of a block, static and dynamic together
     resident_blocks: int | None = None

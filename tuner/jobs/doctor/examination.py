@@ -11,7 +11,7 @@ from tuner.core.dtypes import DTYPES
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.core.workload import read_workload
-from tuner.families import NAMES, built_in
+from tuner.families import ALL_NAMES, NAMES, built_in
 from tuner.host.faults import Fault, diagnose
 from tuner.host.machine import Machine, examine
 from tuner.host.readiness import chosen_device, device_warnings
@@ -81,8 +81,8 @@ def doctor() -> Examination:
 def families(device: Device) -> dict[str, list[str]]:
     """The families that run on this device, each with its dtypes."""
     served = {
-        name: [d for d in DTYPES if not built_in(name).refusal(_sample(d), device)]
-        for name in NAMES
+        f.name: [d for d in DTYPES if not f.refusal(_sample(d, f.operation.name), device)]
+        for f in map(built_in, ALL_NAMES)
     }
     return {name: dtypes for name, dtypes in served.items() if dtypes}
 
@@ -106,8 +106,8 @@ def coverage(device: Device, files: list[LookupFile]) -> Coverage:
     return Coverage([str(file.path) for file in tiers.files], entries, dict(sources))
 
 
-def _sample(dtype: str) -> Problem:
-    return Problem(batch=2, heads=4, q_len=200, head_dim=64, dtype=dtype, causal=True)
+def _sample(dtype: str, operation: str = "forward") -> Problem:
+    return Problem(2, 4, q_len=200, head_dim=64, dtype=dtype, causal=True, operation=operation)
 
 
 def _from_error(text: str) -> Fault:

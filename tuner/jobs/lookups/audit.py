@@ -14,6 +14,7 @@ from tuner.jobs.lookups.places import expand, run_folder
 from tuner.jobs.lookups.programs import program_standing
 from tuner.jobs.lookups.spaces import Spaces
 from tuner.jobs.lookups.standing import Judge
+from tuner.operations import operation_of
 from tuner.operations.floor import floor_us
 from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
@@ -118,7 +119,7 @@ def _ceilings(
 def _limit_faults(choice: Choice, problem: Problem, floor: float) -> Iterator[str]:
     if choice.error > choice.tolerance:
         yield f"error {choice.error:.3g} is above the tolerance {choice.tolerance:.3g}"
-    if choice.tolerance > (loosest := problem.element.loosest_tolerance):
+    if choice.tolerance > (loosest := operation_of(problem).loosest_tolerance(problem.element)):
         yield f"tolerance {choice.tolerance:.3g} is above the {loosest} that {problem.dtype} needs"
     if choice.time_us <= floor:
         yield f"{choice.time_us:.4g} us is below the device's floor of {floor:.4g} us"

@@ -15,7 +15,8 @@ from tuner.core.privacy import Aliases
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row
-from tuner.families.family import Family
+from tuner.families import backward_name
+from tuner.families.family import Family, of_operation
 from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.entries import choices, entry_of, shipped_entries
 from tuner.jobs.tune.hints import Hints
@@ -52,16 +53,16 @@ class Campaign:
         self._request, self._families, self._progress = request, families, progress
         self._device = device = facts.device
         user_kernels = checked_user_kernels(families, rows, device, progress.warn)
+        asked = [*request.kernels, *map(backward_name, request.kernels)] or list(families)
         self._searched = tuple(
             name
             for name, family in families.items()
-            if name in (*user_kernels, *(request.kernels or families))
+            if name in (*user_kernels, *asked)
             and any(not family.refusal(row.problem, device) for row in rows)
         )
         if not self._searched:
-            own = [n for n, f in families.items() if f.operation.name == rows[0].problem.operation]
-            asked = request.kernels or own
-            why = "; ".join(f"{n}: {families[n].refusal(rows[0].problem, device)}" for n in asked)
+            named = of_operation((families[n] for n in asked if n in families), rows[0].problem)
+            why = "; ".join(f"{f.name}: {f.refusal(rows[0].problem, device)}" for f in named)
             raise UsageError(f"no kernel serves {rows[0].problem} on {device.name} ({why})")
         self._aliases = {name: Aliases(families[name].space.parameters) for name in user_kernels}
         new = self._new_manifest(rows, facts)

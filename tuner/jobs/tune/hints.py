@@ -52,6 +52,6 @@ class Hints:
             self._indexes[kind].extend(members)
 
 
-def _tile_kind(problem: Problem) -> tuple[int, int]:
-    """A config carries over only where a row of a tile has the same width."""
-    return problem.element.bytes, problem.variant().head_dim
+def _tile_kind(problem: Problem) -> tuple[str, int, int]:
+    """A config carries over only within a pass, and where a row of a tile has the same width."""
+    return problem.operation, problem.element.bytes, problem.variant().head_dim

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tuner.core.device import Device
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
-from tuner.families.family import Family, Refusal, likeliest_first
+from tuner.families.family import Family, Refusal, likeliest_first, of_operation
 from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
 from tuner.operations import operation_of
@@ -151,6 +151,7 @@ def _usable(candidate: Candidate, task: Task, device: Device) -> Candidate | Non
 
 
 def _refusals(task: Task, device: Device) -> str:
-    reasons = {name: task.families[name].refusal(task.problem, device) for name in task.searched}
+    families = of_operation((task.families[name] for name in task.searched), task.problem)
+    reasons = {family.name: family.refusal(task.problem, device) for family in families}
     listed = "; ".join(f"{name}: {why or 'no config fits'}" for name, why in reasons.items())
     return f"no kernel serves it ({listed})"

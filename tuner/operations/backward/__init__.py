@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tuner.core.dtypes import DType
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem, Variant
+from tuner.operations.backward.baselines import BASELINES
 from tuner.operations.forward import FORWARD, AttentionArgs
 from tuner.operations.operands import Operand
 from tuner.operations.operation import Operation
@@ -52,6 +53,7 @@ class Backward(Operation):
         replace(_gradient(_MASK), element=_mask_gradient_element),
     )
     arguments = BackwardArgs
+    baselines = BASELINES
 
     def flops_per_score(self, problem: Problem) -> int:
         return 2 * (3 * problem.head_dim + 2 * problem.v_head_dim)
@@ -60,6 +62,14 @@ class Backward(Operation):
         from tuner.operations.backward.reference import reference
 
         return reference(inputs)
+
+    def loosest_tolerance(self, element: DType) -> float:
+        # The check's very low scores give dQ a tolerance above 1, even in fp32.
+        return 5.0
+
+    def unit_normal_limit(self, element: DType) -> float | None:
+        # As in the forward pass it is twice PyTorch's own error, which in dQ reaches 3.8e-6.
+        return element.unit_normal_limit and 8e-6
 
     def consistent(self, inputs: "Inputs") -> "Inputs":
         from tuner.operations.backward.reference import with_forward_results

@@ -16,7 +16,7 @@ from tuner.operations.inputs import Inputs
 _aten = torch.ops.aten
 _MAX_BAND_ELEMENTS = 2**29  # of a band that has to be written out as a mask
 _Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-_Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Any]
+_Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, bool, float], Any]
 
 
 def band_mask(problem: Problem, device: torch.device) -> Tensor | None:
@@ -33,9 +33,14 @@ def _is_open(problem: Problem) -> bool:
     return first <= 1 - problem.q_len and last >= problem.kv_len - 1
 
 
-def fused(name: str, inputs: Inputs, diagonal: int) -> _Attend | None:
-    """None if the back end cannot serve these tensors. Its causal mask ends at `diagonal`."""
+def fused(name: str, inputs: Inputs, diagonal: int, results: int | slice = 0) -> _Attend | None:
+    """None if the back end cannot serve these tensors. Its causal mask ends at `diagonal`.
+
+    `results` picks from the operator's own, which begin with the output and the log-sum-exp. If
+    the tensors need gradients now, every call keeps what the back end's backward pass needs.
+    """
     problem, scale = inputs.problem, inputs.scale
+    keeps_lse = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs.usual)
     operator = (_GPU_OPERATORS if inputs.query.is_cuda else _CPU_OPERATORS).get(name)
     if operator is None:
         return None
@@ -51,17 +56,18 @@ def fused(name: str, inputs: Inputs, diagonal: int) -> _Attend | None:
         return band_bias if mask is None else _bias(mask, band, query, problem)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        return operator(query, key, value, bias(query, mask), causal, scale)[0]
+        return operator(query, key, value, bias(query, mask), keeps_lse, causal, scale)[results]
 
     usable = _usable(name, inputs, bias(inputs.query, inputs.mask), causal and not diagonal)
     return attend if usable else None
 
 
 def _usable(name: str, inputs: Inputs, bias: Tensor | None, causal: bool) -> bool:
-    problem, (query, key, value, _) = inputs.problem, inputs.tensors
+    problem, (query, key, value, _) = inputs.problem, inputs.usual
     if not query.is_cuda:
         adjacent = all(tensor.stride(3) == 1 for tensor in (query, key, value))
-        return adjacent and problem.head_dim == problem.v_head_dim
+        learnt_bias = bias is not None and bias.requires_grad
+        return adjacent and problem.head_dim == problem.v_head_dim and not learnt_bias
     cuda = torch.backends.cuda
     can_use = getattr(cuda, f"can_use_{name}_attention")
     grouped = problem.heads != problem.kv_heads
@@ -87,19 +93,21 @@ def _bias(
 
 
 _GPU_OPERATORS: dict[str, _Fused] = {
-    "cudnn": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_cudnn_attention(
-        q, k, v, bias, False, 0.0, causal, scale=scale
+    "cudnn": lambda q, k, v, bias, lse, causal, scale: _aten._scaled_dot_product_cudnn_attention(
+        q, k, v, bias, lse, 0.0, causal, scale=scale
     ),
-    "flash": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_flash_attention(
+    "flash": lambda q, k, v, bias, lse, causal, scale: _aten._scaled_dot_product_flash_attention(
         q, k, v, 0.0, causal, scale=scale
     ),
-    "efficient": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_efficient_attention(
-        q, k, v, bias, False, 0.0, causal, scale=scale
+    "efficient": lambda q, k, v, bias, lse, causal, scale: (
+        _aten._scaled_dot_product_efficient_attention(q, k, v, bias, lse, 0.0, causal, scale=scale)
     ),
 }
 _CPU_OPERATORS: dict[str, _Fused] = {
-    "flash": lambda q, k, v, bias, causal, scale: _aten._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, 0.0, causal, attn_mask=bias, scale=scale
+    "flash": lambda q, k, v, bias, lse, causal, scale: (
+        _aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, causal, attn_mask=bias, scale=scale
+        )
     )
 }
 
