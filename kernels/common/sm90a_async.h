@@ -105,6 +105,64 @@ class alignas(64) TensorMap {
   char encoded_[128];
 };
 
+// Copies adjacent bytes, a multiple of 16.
+DEVICE void load_bytes(void* shared, const void* global, int bytes, const Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(gpu::shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
+// Adds floats to those in global memory, each atomically. It counts as a store for the waits below.
+DEVICE void add_floats(float* global, const void* shared, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(global),
+      "r"(gpu::shared_address(shared)), "r"(bytes)
+      : "memory");
+}
+
+// The same for four floats in registers.
+DEVICE void add_four_floats(float* global, const float* values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3]));
+}
+
+// A number in global memory, with which blocks deal out work or wait for each other.
+struct Counter {
+  DEVICE int take_next() { return atomicAdd(&value, 1); }
+
+  // What was written before the counter got this far may be read afterwards, also by TMA.
+  DEVICE void await(int least, int pause_ns = 0) const {
+    while (peek() < least) {
+      if (pause_ns) __nanosleep(pause_ns);
+    }
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+  }
+
+  DEVICE int peek() const {
+    int now;
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(&value) : "memory");
+    return now;
+  }
+
+  // Adds 1, once this thread's stores have reached global memory, those through TMA too.
+  DEVICE void advance() {
+    asm volatile(
+        "cp.async.bulk.wait_group 0; fence.proxy.async.global;"
+        "red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&value)
+        : "memory");
+  }
+
+  int value;
+};
+
+// Lets L2 drop 128 aligned bytes that nobody will read again, and not write them back.
+DEVICE void discard_line(const void* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
+}
+
 // Waits until this thread's tensor stores have read their shared memory.
 DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -119,6 +177,20 @@ DEVICE void store_matrices(void* shared_row, Words<4> m) {
                    gpu::shared_address(shared_row)),
                "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3])
                : "memory");
+}
+
+// The reverse of gpu::load_matrices_transposed.
+DEVICE void store_matrices_transposed(void* shared_row, Words<4> m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   gpu::shared_address(shared_row)),
+               "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3])
+               : "memory");
+}
+
+// Transposes an 8x8 matrix of 16-bit values, of which each lane holds a word.
+DEVICE unsigned transpose_matrix(unsigned word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }
 
 // A numbered barrier of `threads` threads, some of which wait and some of which only signal.

@@ -114,3 +114,10 @@ DEVICE void wgmma_wait(float (&accumulators)[kCount]) {
     unsigned a0 = a.low, a1 = 0, a2 = 0, a3 = 0;                                             \
     WGMMA_ISSUE(N, "a", "0, " #TRANSPOSED);                                                  \
   }
+
+// The same with both operands in shared memory, where a's rows are the product's inner dimension.
+#define DEFINE_WGMMA_OF_TRANSPOSE(NAME, N)                                                   \
+  DEVICE void NAME(float (&sum)[N / 2], sm90a::Descriptor a, sm90a::Descriptor b, int add) { \
+    unsigned a0 = a.low, a1 = 0, a2 = 0, a3 = 0;                                             \
+    WGMMA_ISSUE(N, "a", "1, 0");                                                             \
+  }

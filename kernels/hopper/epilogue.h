@@ -30,25 +30,14 @@ DEVICE void store_rows(const AttentionArgs&, const sm90a::TensorMap& map, const 
   }
 }
 #else
-// Writes a warp's rows straight from registers. Neighbouring lanes swap a word first, so that four
-// lanes fill a 32-byte sector.
 DEVICE void store_rows(const AttentionArgs& args, const sm90a::TensorMap&, const Share& share,
                        const Output& output, const float (&inverse)[2]) {
-  const bool odd = lane_index() % 2;
-  const int first_column = odd * 8 + lane_index() % 4 / 2 * 4;
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = share.warp_row + lane_row(half);
-    Element* target = static_cast<Element*>(args.output) + first_column +
+    Element* target = static_cast<Element*>(args.output) +
                       share.sequence(args).row_offset(args.output_strides, share.tile().head, row);
-    UNROLL for (int column = 0; column < V_HEAD_DIM; column += 16) {
-      const unsigned left = output_word(output, inverse, column / 4 + half);
-      const unsigned right = output_word(output, inverse, column / 4 + half + 2);
-      const unsigned swapped = gpu::shuffle_xor(int(odd ? left : right), 1);
-      if (row < share.sequence(args).q_len && (column + 8 < V_HEAD_DIM || !odd)) {
-        *reinterpret_cast<Words<2>*>(target + column) = {odd ? swapped : left,
-                                                         odd ? right : swapped};
-      }
-    }
+    store_row<V_HEAD_DIM>(target, row < share.sequence(args).q_len, half,
+                          [&](int word) { return output_word(output, inverse, word); });
   }
 }
 #endif

@@ -7,11 +7,6 @@
 DEFINE_WGMMA(add_scores, NBATCH_FA, 0)
 DEFINE_WGMMA(add_output, V_HEAD_DIM, 1)
 
-template <class Buffer>
-DEVICE sm90a::Descriptor describe(const Buffer& buffer) {
-  return {buffer.bytes, Buffer::kPanelBytes};
-}
-
 // Q K^T.
 class ScoreProduct {
  public:

@@ -1,4 +1,4 @@
-// A ring of buffers between one writer and the warps that read them.
+// A ring of buffers between the warps that write them and those that read them.
 #pragma once
 
 #include "common/numbers.h"
@@ -11,9 +11,9 @@ class Ring {
  public:
   DEVICE static int stage(unsigned turn) { return turn % kStages; }
 
-  DEVICE void init(int reading_warps) {
+  DEVICE void init(int reading_warps, int writing_warps = 1) {
     UNROLL for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(writing_warps);
       empty_[stage].init(kBlocks * reading_warps);
     }
   }

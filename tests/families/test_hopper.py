@@ -59,7 +59,7 @@ def test_every_head_size_has_a_default(head_dim, q_len):
 
 def test_what_cannot_run_is_refused_before_compiling():
     assert "sm_90" in HOPPER.refusal(prefill(64), A100)
-    assert "fp16 and bf16" in HOPPER.refusal(prefill(64, dtype="fp32"), H100)
+    assert "does not serve dtype=fp32" in HOPPER.refusal(prefill(64, dtype="fp32"), H100)
     assert "above 256" in HOPPER.refusal(prefill(264), H100)
     wide = Variant("fp16", 256, 256, "none", softcap=False)
     assert "shared memory" in HOPPER.config_refusal(wide, HOPPER.complete({"nstages": 4}), H100)

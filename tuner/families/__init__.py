@@ -9,7 +9,10 @@ from tuner.families.family import Family
 # Where several can serve a problem that nobody has tuned, the first one does.
 NAMES = ("hopper", "mma", "simt", "cpu")
 # No user's kernel can have a dot in its name.
-BACKWARD_NAMES: tuple[str, ...] = ("cpu.backward",)
+BACKWARD_NAMES: tuple[str, ...] = (
+    "hopper.backward",
+    "cpu.backward",
+)
 ALL_NAMES = (*NAMES, *BACKWARD_NAMES)
 
 

@@ -5,13 +5,13 @@ from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.paths import shipped
 from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, ceil_div, round_up
+from tuner.families import warpgroups
 from tuner.families.family import Family, Parameter
-from tuner.families.limits import oversized_head, too_much_shared
+from tuner.families.limits import oversized_head
+from tuner.families.warpgroups import PANEL_BYTES, consumers
 
 _SWITCH = (0, 1)
-_PANEL_BYTES = 128
 _BARRIER_BYTES = 1024  # the rings and the scheduled tiles
-_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each resident block
 _WORKING_REGISTERS = 28  # beside the matrices; with fewer the assembler serialises the products
 
 
@@ -46,22 +46,18 @@ class Hopper(Family):
         return problem.q_len > 64
 
     def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
-        resident = device.multiprocessor_shared_bytes // config["occupancy"] - _RESERVED_BYTES
-        available = min(device.shared_bytes, resident)
-        if reason := too_much_shared(_shared_bytes(variant, config), available):
-            return reason
-        needed, available = _matrix_registers(variant, config), _consumer_registers(config)
-        if needed + _WORKING_REGISTERS > available:
-            return f"its matrices need {needed} of a thread's {available} registers"
-        widest = max(config["nbatch_fa"], variant.v_head_dim)
-        if widest // 2 + _WORKING_REGISTERS >= _start_registers(config):
-            return f"one product of {widest} columns needs more registers than a thread starts with"
-        if config["take_turns"] and _consumers(config) == 1:
+        if config["take_turns"] and consumers(config) == 1:
             return "take_turns needs two consumer warpgroups"
-        return None
+        return warpgroups.overfull(
+            config,
+            device,
+            _shared_bytes(variant, config),
+            _matrix_registers(variant, config) + _WORKING_REGISTERS,
+            max(config["nbatch_fa"], variant.v_head_dim),
+        )
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
-        cluster, block_rows = config["cluster"], 64 * _consumers(config)
+        cluster, block_rows = config["cluster"], 64 * consumers(config)
         row_tiles = ceil_div(problem.q_len, cluster * block_rows)
         resident = device.multiprocessors * config["occupancy"] // cluster
         clusters = min(resident, problem.batch * problem.heads * row_tiles)
@@ -72,7 +68,7 @@ class Hopper(Family):
             config["nthreads"],
             grid=(clusters * cluster, 1, 1),
             shared_bytes=_shared_bytes(variant, config),
-            tensor_maps=tuple(TensorMap(name, rows, _PANEL_BYTES) for name, rows in boxes.items()),
+            tensor_maps=tuple(TensorMap(name, rows, PANEL_BYTES) for name, rows in boxes.items()),
             integers=(_section_heads(problem, device, clusters, row_tiles),),
             cluster=cluster,
             overlap=bool(config["overlap"]),
@@ -80,30 +76,17 @@ class Hopper(Family):
         return Plan((launch,))
 
 
-def _consumers(config: Config) -> int:
-    return config["nthreads"] // 128 - 1
-
-
 def _shared_bytes(variant: Variant, config: Config) -> int:
     key_row, value_row = (2 * round_up(dim, 64) for dim in (variant.head_dim, variant.v_head_dim))
     query_row = config["q_stages"] * key_row + config["staged_output"] * value_row
     blocks = config["nstages"] * config["nbatch_fa"] * (key_row + value_row)
-    return 64 * _consumers(config) * query_row + blocks + _BARRIER_BYTES
+    return 64 * consumers(config) * query_row + blocks + _BARRIER_BYTES
 
 
 def _matrix_registers(variant: Variant, config: Config) -> int:
     """The output, the scores, the previous block's probabilities, and perhaps the queries."""
     queries = config["q_in_registers"] * round_up(variant.head_dim, 16) // 4
     return variant.v_head_dim // 2 + 3 * config["nbatch_fa"] // 4 + queries
-
-
-def _start_registers(config: Config) -> int:
-    return 65536 // (config["occupancy"] * config["nthreads"]) // 8 * 8
-
-
-def _consumer_registers(config: Config) -> int:
-    pooled = _start_registers(config) * (_consumers(config) + 1)
-    return min(240, (pooled - 24) // _consumers(config) // 8 * 8)
 
 
 def _section_heads(problem: Problem, device: Device, clusters: int, row_tiles: int) -> int:

@@ -1,0 +1,70 @@
+// With BACKGROUND_ROWS a warpgroup prepares rows shortly before the tiles need them, and finishes
+// them soon after. That traffic then falls under the products, and the sums never leave L2. The
+// small kernels are left with the first rows and the last.
+#pragma once
+
+#include "hopper/backward/rows.h"
+
+constexpr int kRoundsAhead = 2;  // of tiles, one for each thread block
+constexpr int kPauseNs = 1000;
+
+DEVICE int take_for_warp(sm90a::Counter& counter) {
+  return gpu::shuffle(lane_index() == 0 ? counter.take_next() : 0, 0);
+}
+
+// A lone warp has few reads in flight, so it asks for all of a block at once.
+DEVICE void fetch_into_l2(const BackwardArgs& args, const RowBlock& block) {
+  const Sequence& sequence = block.sequence;
+  const int end = lesser(block.first_row + kStepRows, sequence.q_len);
+  NO_UNROLL for (int row = block.first_row + lane_index(); row < end; row += kWarpSize) {
+    auto fetch = [&](const void* tensor, const RowStrides& strides) {
+      const Element* first =
+          static_cast<const Element*>(tensor) + sequence.row_offset(strides, block.head, row);
+      UNROLL for (int column = 0; column < V_HEAD_DIM; column += 32) gpu::prefetch(first + column);
+    };
+    fetch(args.output, args.output_strides);
+    fetch(args.output_gradient, args.output_gradient_strides);
+    gpu::prefetch(args.lse + sequence.flat_row(args, block.head, row));
+  }
+}
+
+DEVICE void keep_preparing(const BackwardArgs& args, const Schedule& schedule) {
+  const Workspace workspace(args);
+  const int first = schedule.prepared_groups * workspace.blocks_of_group();
+  while (true) {
+    const int number = first + take_for_warp(workspace.blocks_taken_to_prepare());
+    if (number >= workspace.blocks()) return;
+    const int group = unsigned(number) / workspace.blocks_of_group();
+    const int first_tile = schedule.section_start(group) * schedule.tiles_of_group(args);
+    workspace.tiles_taken().await(first_tile - kRoundsAhead * int(gpu::grid_x()), kPauseNs);
+    const RowBlock block(args, number);
+    fetch_into_l2(args, block);
+    prepare_rows<1>(args, block, 0);
+    gpu::sync_warp();
+    if (lane_index() == 0) workspace.blocks_prepared(group).advance();
+  }
+}
+
+// It takes no more once a thread block has run out of tiles.
+DEVICE void keep_finishing(const BackwardArgs& args, const Schedule& schedule) {
+  const Workspace workspace(args);
+  const int tiles = workspace.groups() * schedule.tiles_of_group(args);
+  while (!gpu::warp_any(workspace.tiles_taken().peek() > tiles)) {
+    const int number = take_for_warp(workspace.blocks_taken_to_finish());
+    if (number >= workspace.blocks()) return;
+    const RowBlock block(args, number);
+    const int adding = tiles_adding_to(block.sequence, block.first_row).count();
+    const unsigned group = unsigned(number) / workspace.blocks_of_group();
+    if (adding == 0 && group >= schedule.prepared_groups) {
+      workspace.blocks_prepared(group).await(workspace.blocks_of_group(), kPauseNs);
+    }
+    workspace.tiles_added(number, lane_index() % kPieces).await(adding, kPauseNs);
+    gpu::sync_warp();
+    finish_rows<1>(args, block, 0);
+  }
+}
+
+DEVICE void work_in_background(const BackwardArgs& args, const Schedule& schedule) {
+  if (uniform(warp_index() % 4) < PREPARING_WARPS) return keep_preparing(args, schedule);
+  keep_finishing(args, schedule);
+}

@@ -1,0 +1,127 @@
+// A consumer warpgroup's main loop. Its keys stay, and blocks of rows stream past them.
+#pragma once
+
+#include "hopper/backward/query_gradient.h"
+
+// With DELAY_DQ a step computes the previous step's dQ, whose dS the other consumers have long
+// pooled. They then need not keep in step, and one's exponentials fall under another's products.
+class TileWork {
+ public:
+  DEVICE TileWork(const BackwardArgs& args, const Tile& tile, int key_stage, int consumer,
+                  QueryGradient& dq)
+      : args_(args),
+        tile_(tile),
+        keys_(shared().keys[key_stage]),
+        weights_(args, tile, uniform(tile.first_key) + first_key(consumer)),
+        kq_(shared().keys[key_stage], first_key(consumer)),
+        vdo_(shared().values[key_stage], first_key(consumer)),
+        dk_(consumer % kColumnParts),
+        dv_(consumer % kColumnParts),
+        dq_(dq) {}
+
+  // `turn` is the number of the first step. Returns that of the next tile's.
+  DEVICE unsigned run(unsigned turn) {
+    const int first_head = uniform(tile_.first_head), last_head = uniform(tile_.last_head);
+    const int first_row = uniform(tile_.first_row);
+    Step now{first_head, uniform(tile_.last_row), turn}, previous{-1};
+    NO_UNROLL while (now.first_row >= first_row) {
+      step(now, DELAY_DQ ? previous : now);
+      previous = now;
+      const bool wraps = now.head == last_head;
+      now = {wraps ? first_head : now.head + 1, now.first_row - wraps * kStepRows, now.turn + 1};
+    }
+    if (DELAY_DQ && previous.head >= 0) add_pieces(previous, dq_.first_piece(previous));
+    return now.turn;
+  }
+
+  DEVICE void store() const {
+    const Sequence sequence = tile_.sequence(args_);
+    const int head = tile_.kv_head, key = weights_.warp_key();
+    dk_.store(args_.key_gradient, args_.key_gradient_strides, sequence, head, key, args_.scale);
+    dv_.store(args_.value_gradient, args_.value_gradient_strides, sequence, head, key, 1.0f);
+  }
+
+ private:
+  DEVICE static int first_key(int consumer) { return consumer / kColumnParts * kConsumerRows; }
+
+  // `due` is the step whose dQ is computed; a negative head stands for none.
+  DEVICE void step(const Step& now, const Step& due) {
+    const QueryPanels& queries = shared().queries[now.turn % NSTAGES];
+    const OutputPanels& output_gradients = shared().output_gradients[now.turn % NSTAGES];
+    Scores scores, gradients;
+    shared().row_ring.await(now.turn);
+    kq_.start(scores, queries);
+    vdo_.start(gradients, output_gradients);
+
+    if (SOFTCAP) sm90a::wgmma_wait<0>(gradients);
+    sm90a::wgmma_wait<1>(scores);
+    weights_.from_products(now, scores, gradients);
+    if (EARLY_DV) dv_.start(PackedScores(scores), output_gradients);
+
+    sm90a::wgmma_wait<EARLY_DV>(gradients);
+    weights_.to_score_gradients(now, scores, gradients);
+    const PackedScores score_gradients(gradients);
+    if (!EARLY_DV) dv_.start(PackedScores(scores), output_gradients);
+    dq_.pool(now, score_gradients);
+
+    const bool is_due = !DELAY_DQ || due.head >= 0;
+    const int piece = dq_.first_piece(due);
+    if (is_due && (kPieces >= kConsumers || piece < kPieces)) {
+      Scores sum;
+      dq_.start(sum, due, keys_, piece);
+      dk_.start(score_gradients, queries);
+      sm90a::wgmma_wait<1>(sum);
+      if (kPieces <= kConsumers) dq_.release(due);
+      dq_.add(sum, tile_, due, piece);
+      finish_step(now);
+      if (kPieces > kConsumers) add_pieces(due, piece + kConsumers);
+    } else {
+      dk_.start(score_gradients, queries);
+      if (is_due) dq_.release(due);
+      finish_step(now);
+    }
+  }
+
+  DEVICE void finish_step(const Step& now) {
+    dv_.finish();
+    dk_.finish();
+    shared().row_ring.release(now.turn);
+  }
+
+  // This consumer's pieces from `piece` on, with nothing to overlap them.
+  DEVICE void add_pieces(const Step& due, int piece) {
+    NO_UNROLL for (; piece < kPieces; piece += kConsumers) {
+      Scores sum;
+      dq_.start(sum, due, keys_, piece);
+      sm90a::wgmma_wait<0>(sum);
+      dq_.add(sum, tile_, due, piece);
+    }
+    dq_.release(due);
+  }
+
+  const BackwardArgs& args_;
+  const Tile& tile_;
+  const KeyPanels& keys_;
+  const Weights weights_;
+  const ScoreProduct<HEAD_DIM> kq_;
+  const ScoreProduct<V_HEAD_DIM> vdo_;
+  KeyGradient<KEY_COLUMNS, HEAD_DIM> dk_;
+  KeyGradient<VALUE_COLUMNS, V_HEAD_DIM> dv_;
+  QueryGradient& dq_;
+};
+
+DEVICE void consume(const BackwardArgs& args, int consumer) {
+  QueryGradient dq(args, consumer);
+  for (unsigned turn = 0, step = 0;; ++turn) {
+    shared().tile_ring.await(turn);
+    const Tile& tile = shared().tiles[turn % kTileStages];
+    if (uniform(tile.first_key) < 0) return dq.close();
+    shared().key_ring.await(turn);
+    TileWork work(args, tile, turn % KV_STAGES, consumer, dq);
+    step = work.run(step);
+    shared().key_ring.release(turn);
+    work.store();
+    gpu::sync_warp();
+    shared().tile_ring.release(turn);
+  }
+}

@@ -1,0 +1,107 @@
+// From products to weights and to the scores' gradients, for a consumer's keys and a step's rows.
+#pragma once
+
+#include "hopper/backward/layout.h"
+
+struct Step {
+  int head, first_row;
+  unsigned turn;  // counts this thread block's steps, over all its tiles
+};
+
+class Weights {
+ public:
+  DEVICE Weights(const BackwardArgs& args, const Tile& tile, int first_key)
+      : args_(args), tile_(tile), warp_key_(first_key + uniform(warp_index() % 4) * kWarpRows) {}
+
+  DEVICE int warp_key() const { return warp_key_; }
+
+  // Turns K Q^T into P^T, in place. Under a cap it needs V dO^T too, which takes the cap's slope.
+  DEVICE void from_products(const Step& step, Scores& scores, Scores& gradients) const {
+    const Scoring scoring(args_);
+    UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
+      scores[i] = scoring.deferred_score(scores[i]);
+      if constexpr (SOFTCAP) {
+        const float tanh = scores[i] * gpu::reciprocal(args_.softcap);
+        gradients[i] = (gradients[i] - terms(step, i).delta) * (1 - tanh * tanh);
+      }
+    }
+    if constexpr (MASK != MASK_NONE) apply_mask_tensor(step, scores);
+    UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
+      scores[i] = terms(step, i).weight(scores[i], scoring);
+    }
+    // The assembler moves a wgmma wait up as far as the nearest branch. This one keeps the wait for
+    // V dO^T behind the exponentials.
+    sm90a::pin(scores);
+    if (!all_see_all(step)) hide_outside_band(step, scores);
+  }
+
+  // Turns V dO^T into dS^T, in place.
+  DEVICE void to_score_gradients(const Step& step, const Scores& weights, Scores& gradients) const {
+    UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
+      gradients[i] = weights[i] * (SOFTCAP ? gradients[i] : gradients[i] - terms(step, i).delta);
+    }
+  }
+
+ private:
+  DEVICE Sequence sequence() const { return tile_.sequence(args_); }
+
+  // Those of an accumulator's row. Two adjacent rows share each read.
+  DEVICE static RowTerms terms(const Step& step, int accumulator) {
+    auto read = [&](int term) {
+      const float* row = shared().terms[step.turn % NSTAGES].of[term] + lane_column();
+      const auto pair = *reinterpret_cast<const Vector<float, 2>*>(row + accumulator / 4 * 8);
+      return pair.at[accumulator % 2];
+    };
+    const float lost_bits = kHasBias ? read(StepTerms::kLostBits) : 0;
+    return {read(StepTerms::kOffset), lost_bits, read(StepTerms::kDelta)};
+  }
+
+  // Rows past the end need no test, since their terms give every key the weight 0.
+  DEVICE bool all_see_all(const Step& step) const {
+    const int last_key = warp_key_ + kWarpRows - 1;
+    const RowRange rows{step.first_row, lesser(step.first_row + kStepRows, sequence().q_len)};
+    return last_key < sequence().kv_len &&
+           sequence().rows_seeing_all(warp_key_, last_key).covers(rows);
+  }
+
+  DEVICE void hide_outside_band(const Step& step, Scores& weights) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int key = warp_key_ + lane_row(half);
+      const RowRange rows = sequence().rows_seeing_any(key, key);
+      const unsigned count = key < sequence().kv_len ? greater(rows.count(), 0) : 0;
+      const int from_begin = step.first_row + lane_column() - rows.begin;
+      UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
+        if (half_of(i) == half && unsigned(from_begin + column_of(i)) >= count) weights[i] = 0;
+      }
+    }
+  }
+
+  DEVICE void apply_mask_tensor(const Step& step, Scores& scores) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int key = lesser(warp_key_ + lane_row(half), sequence().kv_len - 1);
+      const MaskElement* column =
+          mask_row(args_, sequence(), step.head, 0) + key * args_.mask_strides.key;
+      if (is_padding_mask(args_)) {
+        const float bias = mask_bias(*column);
+        add_biases(scores, half, [&](int) { return bias; });
+      } else {
+        add_biases(scores, half, [&](int offset) {
+          const unsigned row =
+              lesser(step.first_row + lane_column() + offset, sequence().q_len - 1);
+          return mask_bias(column[row * args_.mask_strides.row]);
+        });
+      }
+    }
+  }
+
+  template <class BiasOf>
+  DEVICE static void add_biases(Scores& scores, int half, BiasOf bias_of) {
+    UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
+      if (half_of(i) == half) scores[i] = Scoring::masked(scores[i], bias_of(column_of(i)));
+    }
+  }
+
+  const BackwardArgs& args_;
+  const Tile& tile_;
+  const int warp_key_;
+};

@@ -1,0 +1,48 @@
+// How a block's threads and registers are shared out, and where a thread's accumulators lie.
+#pragma once
+
+#include "common/numbers.h"
+
+// One warpgroup produces; each of the others consumes, and owns 64 rows of its products.
+constexpr int kWarpgroupThreads = 128, kConsumerRows = 64, kWarpRows = 16;
+#ifndef BACKGROUND_ROWS
+#define BACKGROUND_ROWS \
+  0  // the backward pass may have one more, which takes no part in the products
+#endif
+constexpr int kFirstConsumer = 1 + BACKGROUND_ROWS;
+constexpr int kConsumers = NTHREADS / kWarpgroupThreads - kFirstConsumer,
+              kConsumerWarps = 4 * kConsumers;
+
+// The producer keeps few registers and the consumers share the rest.
+constexpr int kStartRegisters = 65536 / (OCCUPANCY * NTHREADS) / 8 * 8;
+constexpr int kBackgroundRegisters = 40;
+constexpr int kPooledRegisters =
+    kStartRegisters * (kConsumers + kFirstConsumer) - BACKGROUND_ROWS * kBackgroundRegisters;
+constexpr int kConsumerRegisters = lesser(240, (kPooledRegisters - 24) / kConsumers / 8 * 8);
+constexpr int kProducerRegisters = lesser(56, kPooledRegisters - kConsumers * kConsumerRegisters);
+
+// Returns a value on which all lanes agree. The shuffle proves that to the compiler, which can then
+// keep it in a uniform register.
+DEVICE int uniform(int value) { return gpu::shuffle(value, 0); }
+
+// A thread's accumulators lie in two rows, 8 apart, and in pairs of adjacent columns.
+DEVICE constexpr int half_of(int accumulator) { return accumulator / 2 % 2; }
+DEVICE constexpr int column_of(int accumulator) { return accumulator / 4 * 8 + accumulator % 2; }
+DEVICE int lane_column() { return lane_index() % 4 * 2; }
+DEVICE int lane_row(int half) { return lane_index() / 4 + 8 * half; }
+
+// Writes one of a thread's two rows straight from registers. `word(i)` packs accumulators 2i and
+// 2i + 1. Neighbouring lanes swap a word first, so that four lanes fill a 32-byte sector.
+template <int kColumns, class Word>
+DEVICE void store_row(Element* row, bool exists, int half, Word word, int columns = kColumns) {
+  const bool odd = lane_index() % 2;
+  Element* target = row + odd * 8 + lane_index() % 4 / 2 * 4;
+  UNROLL for (int column = 0; column < kColumns; column += 16) {
+    const unsigned left = word(column / 4 + half);
+    const unsigned right = column + 8 < kColumns ? word(column / 4 + half + 2) : 0;
+    const unsigned swapped = gpu::shuffle_xor(int(odd ? left : right), 1);
+    if (exists && column + odd * 8 < columns) {
+      *reinterpret_cast<Words<2>*>(target + column) = {odd ? swapped : left, odd ? right : swapped};
+    }
+  }
+}

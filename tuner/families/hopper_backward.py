@@ -1,0 +1,169 @@
+"""The `hopper.backward` family: gradients on TMA and wgmma. It mirrors that kernel's layout.h."""
+
+import math
+from typing import NamedTuple
+
+from tuner.backends.plan import Launch, Plan, TensorMap
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.paths import shipped
+from tuner.core.problem import Problem, Variant, ceil_div, round_up
+from tuner.families import warpgroups
+from tuner.families.family import BACKWARD_FEATURES, Family, Parameter
+from tuner.families.limits import oversized_head, too_many_rows
+from tuner.families.warpgroups import PANEL_BYTES, consumers
+from tuner.operations.backward import BACKWARD
+
+_SWITCH = (0, 1)
+_STAGE_BARRIER_BYTES, _DESTINATION_BYTES, _TILE_RING_BYTES = 16, 12, 88
+_WORKING_REGISTERS = 24  # beside the matrices
+_SPLIT_COLUMNS = 128
+_QUEUE_COUNTERS = 96
+_FINISHING_BLOCKS = 16  # for each multiprocessor
+
+
+class HopperBackward(Family):
+    name = "hopper.backward"
+    path = shipped("kernels") / "hopper" / "backward" / "attention.cu"
+    operation = BACKWARD
+    features = BACKWARD_FEATURES - {"dtype=fp32", "mask_gradient"}
+    parameters = {  # noqa: RUF012
+        "nthreads": Parameter((256, 384, 512), 384),
+        "occupancy": Parameter((1, 2), 1),
+        "nbatch_fa": Parameter(range(16, 129, 16), 64),
+        "nstages": Parameter(range(1, 5), 2),
+        "kv_stages": Parameter((1, 2), 1),
+        "ds_stages": Parameter((1, 2, 3), 2),
+        "kv_in_registers": Parameter(_SWITCH, 0),
+        "early_dv": Parameter(_SWITCH, 0),
+        "delay_dq": Parameter(_SWITCH, 0),
+        "staged_dq": Parameter(_SWITCH, 1),
+        "ordered": Parameter(_SWITCH, 0),
+        "split_columns": Parameter(_SWITCH, 0),
+        "background_rows": Parameter(_SWITCH, 0),
+        "preparing_warps": Parameter((2, 3), 2),
+        "section_groups": Parameter((1, 2, 4, 8, 16), 1, compiled=False),
+        "tail_rounds": Parameter(range(5), 2, compiled=False),
+        "overlap": Parameter(_SWITCH, 1, compiled=False),
+    }
+
+    def target(self, device: Device) -> str:
+        return "sm_90a"
+
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
+        if device.matrix_units != "wgmma":
+            return "hopper needs an sm_90 GPU"
+        return oversized_head(problem) or too_many_rows(problem)
+
+    def suits(self, problem: Problem) -> bool:
+        return problem.kv_len > 64
+
+    def repeats_exactly(self, config: Config) -> bool:
+        return bool(config["ordered"])
+
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
+        if (config["ordered"] or config["background_rows"]) and not config["staged_dq"]:
+            return "ordered and background_rows need staged_dq"
+        if config["background_rows"] and (config["nthreads"], config["occupancy"]) != (512, 1):
+            return "background_rows needs 512 threads and occupancy 1"
+        if config["nbatch_fa"] * ceil_div(variant.head_dim, 64) > 256:
+            return "a step's dQ is too large for one thread block to finish"
+        if config["ds_stages"] <= config["delay_dq"]:
+            return "delay_dq needs two ds_stages"
+        narrowest = min(variant.head_dim, variant.v_head_dim)
+        if config["split_columns"] and (consumers(config) != 2 or narrowest <= 192):
+            return "split_columns needs two consumer warpgroups, and heads above 192"
+        return warpgroups.overfull(
+            config,
+            device,
+            _shared_bytes(variant, config),
+            _matrix_registers(variant, config) + _WORKING_REGISTERS,
+            max(config["nbatch_fa"], *_gradient_columns(variant, config)),
+        )
+
+    def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
+        rows, keys, overlap = config["nbatch_fa"], _tile_keys(config), bool(config["overlap"])
+        groups, key_tiles = problem.batch * problem.kv_heads, ceil_div(problem.kv_len, keys)
+        blocks = min(device.multiprocessors * config["occupancy"], groups * key_tiles)
+        schedule = _schedule(problem, config, round_groups=blocks / key_tiles)
+        boxes = {"query": rows, "key": keys, "value": keys, "output_gradient": rows}
+        main = Launch(
+            "attention_backward",
+            config["nthreads"],
+            grid=(blocks, 1, 1),
+            shared_bytes=_shared_bytes(variant, config),
+            tensor_maps=tuple(TensorMap(name, rows, PANEL_BYTES) for name, rows in boxes.items()),
+            integers=schedule,
+            overlap=overlap,
+        )
+        row_blocks = problem.batch * problem.heads * ceil_div(problem.q_len, rows)
+        slices, pieces = ceil_div(variant.head_dim, 16), ceil_div(variant.head_dim, 64)
+        row_lanes = 4 if variant.v_head_dim <= 64 else 8
+        first_grid = (row_blocks // groups * schedule.prepared_groups, 1, 1)
+        last_grid = (min(row_blocks, _FINISHING_BLOCKS * device.multiprocessors), 1, 1)
+        prepare = Launch(
+            "attention_backward_prepare", row_lanes * rows, first_grid, overlap=overlap
+        )
+        finish = Launch("attention_backward_finish", 4 * rows * pieces, last_grid, overlap=overlap)
+        counters = _QUEUE_COUNTERS + groups + row_blocks * pieces
+        block_bytes = 64 * rows * slices + _terms_bytes(variant, config)
+        return Plan((prepare, main, finish), row_blocks * block_bytes + 4 * counters)
+
+
+class _Schedule(NamedTuple):
+    """That of kernels/hopper/backward/workspace.h."""
+
+    section_groups: int
+    last_section: int
+    prepared_groups: int
+
+
+def _schedule(problem: Problem, config: Config, round_groups: float) -> _Schedule:
+    """`round_groups` is how many groups it takes to give each thread block one tile."""
+    groups, width = problem.batch * problem.kv_heads, config["section_groups"]
+    tail = math.ceil(config["tail_rounds"] * round_groups) if problem.banded else 0
+    last_section = max(groups - max(tail, 1), 0) // width * width
+    prepared = round_up(math.ceil(round_groups), width)
+    in_background = config["background_rows"] and prepared <= last_section
+    return _Schedule(width, last_section, prepared if in_background else groups)
+
+
+def _tile_keys(config: Config) -> int:
+    return 64 * consumers(config) // (1 + config["split_columns"])
+
+
+def _gradient_columns(variant: Variant, config: Config) -> tuple[int, int]:
+    """How many of dK and of dV a consumer holds."""
+    if config["split_columns"]:
+        return _SPLIT_COLUMNS, _SPLIT_COLUMNS
+    return variant.head_dim, variant.v_head_dim
+
+
+def _terms_bytes(variant: Variant, config: Config) -> int:
+    return 4 * config["nbatch_fa"] * (3 if variant.mask.startswith("bias") else 2)
+
+
+def _shared_bytes(variant: Variant, config: Config) -> int:
+    rows, keys = config["nbatch_fa"], _tile_keys(config)
+    pair_bytes = sum(2 * round_up(dim, 64) for dim in (variant.head_dim, variant.v_head_dim))
+    piece_bytes = 4 * rows * min(round_up(variant.head_dim, 16), 64)
+    used = (
+        config["kv_stages"] * keys * pair_bytes
+        + config["nstages"] * (rows * pair_bytes + _terms_bytes(variant, config))
+        + config["ds_stages"] * 2 * rows * keys
+        + config["staged_dq"] * consumers(config) * piece_bytes
+        + _STAGE_BARRIER_BYTES * (config["kv_stages"] + config["nstages"] + config["ds_stages"])
+        + (_STAGE_BARRIER_BYTES + _DESTINATION_BYTES) * consumers(config)
+        + _TILE_RING_BYTES
+    )
+    return round_up(used, 1024)
+
+
+def _matrix_registers(variant: Variant, config: Config) -> int:
+    """dK and dV, the scores and their gradients, and perhaps the packed weights, K and V."""
+    held = sum(round_up(dim, 16) // 4 for dim in (variant.head_dim, variant.v_head_dim))
+    scores = config["nbatch_fa"] + config["early_dv"] * config["nbatch_fa"] // 4
+    return sum(_gradient_columns(variant, config)) // 2 + scores + config["kv_in_registers"] * held
+
+
+FAMILY = HopperBackward()

@@ -1,0 +1,38 @@
+"""What Hopper's two families share: a producer warpgroup beside consumers, in a persistent grid.
+
+It mirrors kernels/hopper/warpgroups.h.
+"""
+
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.families.limits import too_much_shared
+
+PANEL_BYTES = 128
+_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each resident block
+_BACKGROUND_REGISTERS = 40
+_PRODUCT_REGISTERS = 28  # beside one product's sums, among those that a thread starts with
+
+
+def consumers(config: Config) -> int:
+    return config["nthreads"] // 128 - 1 - config.get("background_rows", 0)
+
+
+def overfull(
+    config: Config, device: Device, shared_bytes: int, registers: int, widest_product: int
+) -> str | None:
+    """Why a block does not fit, if each of its consumer threads needs `registers`."""
+    resident = device.multiprocessor_shared_bytes // config["occupancy"] - _RESERVED_BYTES
+    if reason := too_much_shared(shared_bytes, min(device.shared_bytes, resident)):
+        return reason
+    at_start = 65536 // (config["occupancy"] * config["nthreads"]) // 8 * 8
+    pooled = (
+        at_start * config["nthreads"] // 128
+        - config.get("background_rows", 0) * _BACKGROUND_REGISTERS
+    )
+    if registers > (available := min(240, (pooled - 24) // consumers(config) // 8 * 8)):
+        return f"it needs {registers} of a thread's {available} registers"
+    if widest_product // 2 + _PRODUCT_REGISTERS >= at_start:
+        return (
+            f"a product of {widest_product} columns needs more registers than a thread starts with"
+        )
+    return None
