@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "common/args.h"
+#include "common/backward_args.h"
 #include "machine.h"
 
 namespace emulator {
@@ -22,7 +22,8 @@ constexpr int kMaxIntegers = 16, kMaxWarpSize = 64;
 // emulator.py has the same struct.
 struct Launch {
   void* entry;
-  const AttentionArgs* args;
+  const void* args;
+  int args_bytes;
   int integers[kMaxIntegers];
   unsigned grid[3];
   int threads, shared_bytes, warp_size;

@@ -29,6 +29,7 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         ("entry", ctypes.c_void_p),
         ("args", ctypes.c_char_p),
+        ("args_bytes", ctypes.c_int),
         ("integers", ctypes.c_int * 16),
         ("grid", ctypes.c_uint * 3),
         ("threads", ctypes.c_int),
@@ -108,7 +109,7 @@ class Emulator:
         entry = ctypes.cast(module[launch.entry], ctypes.c_void_p)
         sizes = (launch.grid, launch.threads, launch.shared_bytes, device.warp_size)
         layouts = (self._layouts, len(self._layouts))
-        request = _Launch(entry, args, launch.integers, *sizes, *layouts, self._mirrored)
+        request = _Launch(entry, args, len(args), launch.integers, *sizes, *layouts, self._mirrored)
         if fault := toolchain.machine().run(ctypes.byref(request)):
             raise GpuFault(f"{launch.entry}: {fault.decode()}")
 

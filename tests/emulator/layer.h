@@ -62,7 +62,13 @@ inline unsigned pack(float first, float second, Bf16) {
 
 // Memory
 
+template <int kSize>
+void atomic_add(Vector<float, kSize>* global, const float* values) {
+  for (int i = 0; i < kSize; ++i) global->at[i] += values[i];
+}
+
 inline char* shared_memory() { return emulator::place.shared; }
+inline char* anchored(char* shared) { return shared; }
 inline void prefetch(const void*) {}
 inline void store_global(void* global, Words<4> words) { *static_cast<Words<4>*>(global) = words; }
 

@@ -64,15 +64,20 @@ void yield(Thread::State state) {
 }
 
 // The caller cleans up the arguments, so a kernel may take fewer integers than it is given.
-template <size_t... kIndex>
-void call_kernel(std::index_sequence<kIndex...>) {
-  using Entry = void (*)(AttentionArgs, decltype(int(kIndex))...);
-  reinterpret_cast<Entry>(launch.entry)(*launch.args, launch.integers[kIndex]...);
+template <class Args, size_t... kIndex>
+bool call_kernel(std::index_sequence<kIndex...>) {
+  if (launch.args_bytes != sizeof(Args)) return false;
+  using Entry = void (*)(Args, decltype(int(kIndex))...);
+  const Args& args = *static_cast<const Args*>(launch.args);
+  reinterpret_cast<Entry>(launch.entry)(args, launch.integers[kIndex]...);
+  return true;
 }
 
 void thread_main() {
   for (;;) {
-    call_kernel(std::make_index_sequence<kMaxIntegers>());
+    constexpr auto kIntegers = std::make_index_sequence<kMaxIntegers>();
+    if (!call_kernel<AttentionArgs>(kIntegers) && !call_kernel<BackwardArgs>(kIntegers))
+      fault("was given a struct of no known size");
     yield(Thread::kDone);
   }
 }

@@ -81,10 +81,18 @@ DEVICE unsigned pack(float first, float second, Bf16) {
 
 // Memory
 
+// The plain atomicAdd is a loop of compare-and-swap. This one is unsafe only in a host's memory.
+template <int kSize>
+DEVICE void atomic_add(Vector<float, kSize>* global, const float* values) {
+  UNROLL for (int i = 0; i < kSize; ++i) unsafeAtomicAdd(global->at + i, values[i]);
+}
+
 DEVICE char* shared_memory() {
   extern __shared__ __attribute__((aligned(16))) char dynamic_shared[];
   return dynamic_shared;
 }
+
+DEVICE char* anchored(char* shared) { return shared; }
 
 DEVICE void prefetch(const void*) {}
 

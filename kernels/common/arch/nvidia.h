@@ -117,6 +117,14 @@ DEVICE char* shared_memory() {
 
 DEVICE unsigned shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
+// The same place, but the compiler forgets how it was found. Constants that are added to it then
+// become the offsets of instructions, and not addresses with registers of their own.
+DEVICE char* anchored(char* shared) {
+  unsigned address = shared_address(shared);
+  asm("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 // Asks for a line to be brought into L2. No value is read, so this may precede
 // wait_for_previous_kernel: that kernel's writes land in the same cache.
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
@@ -125,6 +133,19 @@ DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0]
 DEVICE void store_global(void* global, Words<4> words) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words.at[0]),
                "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]));
+}
+
+// Adds to global memory, each value atomically. From sm_90 on, four values take one instruction.
+template <int kSize>
+DEVICE void atomic_add(Vector<float, kSize>* global, const float* values) {
+  if constexpr (kSize == 4 && __CUDA_ARCH__ >= 900) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  } else {
+    UNROLL for (int i = 0; i < kSize; ++i) {
+      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global->at + i), "f"(values[i]));
+    }
+  }
 }
 
 // Copies 16 aligned bytes; unless `valid` it writes zeros and reads nothing. They have arrived, for
