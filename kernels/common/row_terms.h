@@ -7,6 +7,9 @@
 #include "common/mask.h"
 
 constexpr bool kHasBias = MASK == MASK_BIAS || MASK == MASK_BIAS_FP32;
+// Scaling the log-sum-exp and the scores by log2(e) apart saves an instruction a score, but rounds
+// them apart too, which fp32 results would show.
+constexpr bool kOffsetInLog2 = !kHasBias && DTYPE != DTYPE_FP32;
 
 struct RowTerms {
   // A row past the end, and one that sees no key, gives every key the weight 0.
@@ -15,10 +18,12 @@ struct RowTerms {
   // `score` is what Scoring::deferred_score and the mask have made of a product.
   DEVICE float weight(float score, const Scoring& scoring) const {
     if constexpr (kHasBias) return gpu::exp2(gpu::fma(score - offset, kLog2E, -lost_bits));
-    return gpu::exp2(gpu::fma(score, scoring.deferred_scale() * kLog2E, -offset));
+    const float scale = scoring.deferred_scale();
+    if constexpr (kOffsetInLog2) return gpu::exp2(gpu::fma(score, scale * kLog2E, -offset));
+    return gpu::exp2(gpu::fma(score, scale, -offset) * kLog2E);
   }
 
-  float offset;     // the log-sum-exp; without a bias in log2 units, where it cannot overflow
+  float offset;     // the log-sum-exp; in log2 units if kOffsetInLog2
   float lost_bits;  // what a huge log-sum-exp has rounded away, in log2 units; 0 without a bias
   float delta;      // dO . O, less the gradient of the log-sum-exp
 };
@@ -52,7 +57,7 @@ DEVICE RowTerms row_terms(const BackwardArgs& args, const Sequence& sequence, in
       UNROLL for (int i = 0; i < kChunk; ++i) delta = gpu::fma(left[i], right[i], delta);
     }
   }
-  RowTerms terms{kHasBias ? lse : lse * kLog2E, 0, sum_over_lanes<kLanes>(delta)};
+  RowTerms terms{kOffsetInLog2 ? lse * kLog2E : lse, 0, sum_over_lanes<kLanes>(delta)};
   const bool sees_keys = exists && lse != minus_infinity();
 
   if constexpr (kHasBias) {

@@ -67,3 +67,15 @@ def test_the_tolerance_admits_pytorch_and_not_one_lost_row(dtype, most):
     for expected, good, bad in zip(reference(inputs).values(), right, wrong, strict=True):
         assert expected.error(good) < expected.tolerance < most
         assert expected.error(bad) > expected.tolerance
+
+
+def test_the_tolerance_admits_exact_arithmetic_on_a_rounded_log_sum_exp():
+    problem = Problem(2, 4, 77, 40, 2, 1000, 8, dtype="fp32", mask="bool", operation="backward")
+    inputs = random_inputs(problem, "cpu", optional=True)
+    query, key = torch.full_like(inputs.query, 30), torch.full_like(inputs.key, -30)
+    inputs = inputs.changed(query=query, key=key, scale=0.125)
+    weights = (-30 * 30 * 40 * 0.125 - inputs.further["lse"].double()).exp()
+    row_sums = weights * inputs.mask.sum(-1)  # which would be 1 but for the rounding
+    expected = reference(inputs)["query_gradient"]
+    error = expected.error(by_autograd(inputs)[0] * row_sums[..., None])
+    assert expected.tolerance / 4 < error < expected.tolerance

@@ -49,7 +49,7 @@ def with_nan_in_padding(inputs: Inputs) -> tuple[Inputs, Reference]:
         of_queries = padding.repeat_interleave(mask.shape[1] // heads, 1)[:, :, None]
         mask = mask.masked_fill(of_queries, False if mask.dtype == torch.bool else -math.inf)
         unseen = unseen | padding
-    clean = replace(inputs, mask=mask)
+    clean = inputs.changed(mask=mask)
     key, value = (t.masked_fill(unseen[..., None], math.nan) for t in (clean.key, clean.value))
     return replace(clean, key=key, value=value), operation_of(problem).reference(clean)
 

@@ -45,10 +45,13 @@ def reference(inputs: Inputs) -> Reference:
     for name, values in exact.sums.items():
         dtype = inputs.named[name].dtype
         plain_error = largest_gap(plain.sums[name].to(dtype), values)
+        largest = values.abs().max().item()
         # Terms cancel, so the errors of fp32 scores and products follow the terms, not their sum.
-        cancelled = 2 * _FP32_EPSILON * (1 + exact.largest_score) * exact.largest_terms[name]
+        # But the rounding of a log-sum-exp moves all terms of its row alike, and so their sum.
+        exposed = max(2 * exact.largest_terms[name], largest)
+        cancelled = _FP32_EPSILON * (1 + exact.largest_score) * exposed
         limits = torch.finfo(inputs.query.dtype)  # below `tiny` its numbers get no closer together
-        rounding = limits.eps * max(values.abs().max().item(), limits.tiny)
+        rounding = limits.eps * max(largest, limits.tiny)
         tolerance = 2 * plain_error + rounding + cancelled
         if not math.isfinite(tolerance):
             problem = inputs.problem
