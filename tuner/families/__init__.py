@@ -11,6 +11,7 @@ NAMES = ("hopper", "mma", "simt", "cpu")
 # No user's kernel can have a dot in its name.
 BACKWARD_NAMES: tuple[str, ...] = (
     "hopper.backward",
+    "mma.backward",
     "cpu.backward",
 )
 ALL_NAMES = (*NAMES, *BACKWARD_NAMES)

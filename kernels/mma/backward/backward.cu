@@ -1,0 +1,126 @@
+// Attention's gradients on the matrix units of NVIDIA and AMD GPUs. Start reading at shape.h.
+#include "mma/backward/gradients.h"
+#include "mma/backward/mask_gradient.h"
+#include "mma/backward/small_kernels.h"
+
+// dK and dV for one tile of keys. A block that is kAlone has all the keys of its head, and writes
+// dQ too. Any other adds its part of dQ to the workspace, unless the order of the sums must be
+// fixed.
+template <bool kAlone>
+DEVICE void differentiate_keys(const BackwardArgs& args, const Workspace& workspace,
+                               MaskRoute route, int late_heads) {
+  constexpr bool kMakesQueryGradient = kAlone || !ORDERED;
+  const KeyWalk walk(args, late_heads, kAlone);
+  Pipeline<KeyWalk, kAlone> pipeline(args, workspace, walk);
+  const MaskGradientSender mask_gradient(args, workspace, route);
+  KeyGradient<HEAD_DIM> key_gradient;
+  KeyGradient<V_HEAD_DIM> value_gradient;
+
+  NO_UNROLL for (Step step = walk.first; walk.holds(step); walk.advance(step)) {
+    const StepInputs in = pipeline.wait();
+    ScalePair scales;
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      ScoreGradients scores(args, step, in, pass);
+      mask_gradient.send(scores.gradients, step, in.mask, pass);
+      scores.undo_cap();
+
+      scales = scales_of(scores);
+      const RoundedWeights weights(scores.weights, scales.first, pass);
+      const RoundedGradients gradients(scores.gradients, scales.second, pass);
+      if (TEAM_WARPS > 1 || kMakesQueryGradient) gradients.store();
+      if (TEAM_WARPS > 1) {
+        weights.store();
+        gpu::sync_block();
+      }
+      value_gradient.add(weights, in.output_gradients, pass);
+      key_gradient.add(gradients, in.queries, pass);
+    }
+    if (TEAM_WARPS == 1 && (kMakesQueryGradient || MASK_GRADIENT)) gpu::sync_block();
+    mask_gradient.finish_step(step, in.mask);
+
+    if constexpr (kMakesQueryGradient) {
+      QueryGradient query_gradient;
+      query_gradient.add(scales.second.unit, in);
+      kAlone ? query_gradient.store(args, step)
+             : query_gradient.add_to(workspace.query_sums(args, step));
+    }
+  }
+
+  key_gradient.store(args, walk.first, args.key_gradient, args.key_gradient_strides, args.scale);
+  value_gradient.store(args, walk.first, args.value_gradient, args.value_gradient_strides, 1);
+  if (!kAlone) mask_gradient.clear_skipped(walk);
+}
+
+// dQ for one tile of rows, in a fixed order, at the price of forming the scores again.
+DEVICE void differentiate_queries(const BackwardArgs& args, const Workspace& workspace,
+                                  int late_heads) {
+  const QueryWalk walk(args, late_heads);
+  Pipeline<QueryWalk> pipeline(args, workspace, walk);
+  QueryGradient query_gradient;
+
+  NO_UNROLL for (Step step = walk.first; walk.holds(step); walk.advance(step)) {
+    const StepInputs in = pipeline.wait();
+    Scale scale;
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      ScoreGradients scores(args, step, in, pass);
+      scores.undo_cap();
+      scale = scales_of(scores).second;
+      RoundedGradients(scores.gradients, scale, pass).store();
+    }
+    gpu::sync_block();
+    query_gradient.add(scale.unit, in);
+  }
+  query_gradient.store(args, walk.first);
+}
+
+// One tile of the bias's gradient, in a fixed order and for any broadcast, at the same price.
+DEVICE void differentiate_mask(const BackwardArgs& args, const Workspace& workspace) {
+  const MaskWalk walk(args);
+  Pipeline<MaskWalk> pipeline(args, workspace, walk);
+  MaskGradient mask_gradient;
+
+  NO_UNROLL for (Step step = walk.first; walk.holds(step); walk.advance(step)) {
+    const StepInputs in = pipeline.wait();
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      mask_gradient.add(ScoreGradients(args, step, in, pass).gradients, pass);
+    }
+  }
+  mask_gradient.store(args, walk.first);
+}
+
+// Every entry point takes the same integers, and `call` may use them by name.
+#define ENTRY(name, threads, blocks, call)                                                      \
+  KERNEL(threads, blocks)                                                                       \
+  name(const BackwardArgs args, unsigned query_sums_kb, unsigned mask_sums_kb, MaskRoute route, \
+       int late_heads) {                                                                        \
+    const Workspace workspace{query_sums_kb, mask_sums_kb};                                     \
+    gpu::wait_for_previous_kernel();                                                            \
+    gpu::let_next_kernel_start();                                                               \
+    call;                                                                                       \
+  }
+
+// With ONE_KERNEL, OCCUPANCY applies to the entry point for keys that fit one tile.
+constexpr int kBlocks = ONE_KERNEL ? 1 : OCCUPANCY;
+#if ONE_KERNEL
+ENTRY(all_gradients, NTHREADS, OCCUPANCY, differentiate_keys<true>(args, workspace, route, 0))
+#endif
+
+ENTRY(find_row_terms, kSmallThreads, 1, prepare_rows(args, workspace, false))
+ENTRY(key_gradients, NTHREADS, kBlocks,
+      differentiate_keys<false>(args, workspace, route, late_heads))
+
+#if ORDERED
+ENTRY(query_gradient, NTHREADS, kBlocks, differentiate_queries(args, workspace, late_heads))
+#else
+ENTRY(find_row_terms_and_clear, kSmallThreads, 1, prepare_rows(args, workspace, true))
+ENTRY(round_query_gradient, kSmallThreads, 1, round_query_sums(args, workspace))
+#endif
+
+#if MASK_GRADIENT
+ENTRY(mask_gradient, NTHREADS, 1, differentiate_mask(args, workspace))
+#endif
+#if MASK_GRADIENT && !ORDERED
+ENTRY(clear_mask_sums, kSmallThreads, 1,
+      workspace.mask_sums(args, step_of_mask(args)).clear<kSmallThreads>())
+ENTRY(round_mask_gradient, kSmallThreads, 1, round_mask_sums(args, workspace))
+#endif

@@ -1,0 +1,115 @@
+// A step's elements of the mask in shared memory. A bias's gradient can leave from the same place.
+#pragma once
+
+#include "mma/backward/matrix.h"
+#include "mma/backward/walks.h"
+
+template <class T>
+DEVICE T rounded_to(float value) {
+  if constexpr (sizeof(T) == 2) {
+    return T{static_cast<unsigned short>(gpu::pack(value, 0, T{}))};
+  } else {
+    return T(value);
+  }
+}
+
+// The bias's gradient at the step's first row and key.
+DEVICE MaskElement* mask_gradient_at(const BackwardArgs& args, const Step& step) {
+  const MaskStrides& strides = args.mask_gradient_strides;
+  return static_cast<MaskElement*>(args.mask_gradient) + step.first_key * strides.key +
+         step.sequence(args).row_offset(strides, step.head, step.first_row);
+}
+
+// It has a row for each query, as the mask does, and so is the transpose of the scores.
+struct MaskTile {
+  static constexpr int kPitch = NBATCH_FA * sizeof(MaskElement) + 16;
+  static constexpr int kBytes = MASK == MASK_NONE ? 0 : TILE_Q * kPitch;
+
+  DEVICE MaskElement& operator()(int row, int key) const {
+    return reinterpret_cast<MaskElement*>(base + row * kPitch)[key];
+  }
+  DEVICE char* at(int tile_row, int tile_column, unsigned row, unsigned key) const {
+    return reinterpret_cast<char*>(&(*this)(row, key)) + 16 * tile_row * kPitch +
+           16 * tile_column * sizeof(MaskElement);
+  }
+
+  DEVICE void copy_in(const BackwardArgs& args, const Step& step) const {
+    const MaskStrides& strides = args.mask_strides;
+    const MaskElement* source = mask_row(args, step.sequence(args), step.head, step.first_row) +
+                                step.first_key * strides.key;
+    if (mask_is_aligned(args, 16) && ends_on_a_chunk(args, step)) {
+      for_each<kChunk>(args, step, [&](int row, int key, bool exists) {
+        gpu::copy_async(&(*this)(row, key), source + row * strides.row + key, exists);
+      });
+    } else {
+      for_each<1>(args, step, [&](int row, int key, bool exists) {
+        (*this)(row, key) = exists ? source[row * strides.row + key * strides.key] : MaskElement{};
+      });
+    }
+  }
+
+  // The biases for the tile of scores at (key_tile, query_tile), in the order of its registers.
+  DEVICE void read(float* biases, int key_tile, int query_tile) const {
+    if constexpr (!kOnAmd && sizeof(MaskElement) == 2) {
+      const Operand words = load_left_down(*this, query_tile, key_tile);
+      UNROLL for (int i = 0; i < kLaneValues; ++i) biases[i] = unpack<Half>(words.at, i);
+    } else {
+      Sums<1, 1>::for_each([&](int, int, int i, int key, int row) {
+        biases[i] = mask_bias((*this)(16 * query_tile + row, 16 * key_tile + key));
+      });
+    }
+  }
+
+  // Replaces those biases, which no other warp reads.
+  DEVICE void write(const float* gradients, int key_tile, int query_tile) const {
+    Sums<1, 1>::for_each([&](int, int, int i, int key, int row) {
+      (*this)(16 * query_tile + row, 16 * key_tile + key) = rounded_to<MaskElement>(gradients[i]);
+    });
+  }
+
+  // Stores what was written, or zeros, as the gradient of a bias that is not broadcast.
+  template <bool kZeros>
+  DEVICE void copy_out(const BackwardArgs& args, const Step& step) const {
+    MaskElement* target = mask_gradient_at(args, step);
+    const long long stride = args.mask_gradient_strides.row;
+    if ((reinterpret_cast<unsigned long long>(target) | stride * sizeof(MaskElement)) % 16 == 0 &&
+        ends_on_a_chunk(args, step)) {
+      for_each<kChunk>(args, step, [&](int row, int key, bool exists) {
+        const Words<4> chunk = kZeros ? Words<4>{} : reinterpret_cast<Words<4>&>((*this)(row, key));
+        if (exists) gpu::store_global(target + row * stride + key, chunk);
+      });
+    } else {
+      for_each<1>(args, step, [&](int row, int key, bool exists) {
+        if (exists) target[row * stride + key] = kZeros ? MaskElement{} : (*this)(row, key);
+      });
+    }
+  }
+
+  char* base;
+
+ private:
+  static constexpr int kChunk = 16 / sizeof(MaskElement);
+
+  DEVICE static bool ends_on_a_chunk(const BackwardArgs& args, const Step& step) {
+    return lesser(step.keys(args), NBATCH_FA) % kChunk == 0;
+  }
+
+  // Deals out the tile to the block's threads, in runs of kRun keys.
+  template <int kRun, class Visit>
+  DEVICE static void for_each(const BackwardArgs& args, const Step& step, Visit visit) {
+    constexpr int kRowRuns = NBATCH_FA / kRun, kRuns = TILE_Q * kRowRuns;
+    constexpr int kUnrolled = kRun == 1 ? 2 : ceil_div(kRuns, NTHREADS);
+    const unsigned thread = gpu::thread_index();
+    NO_UNROLL for (unsigned first = 0; first < kRuns; first += kUnrolled * NTHREADS) {
+      UNROLL for (int i = 0; i < kUnrolled; ++i) {
+        const unsigned round = first + i * NTHREADS;
+        if (kRuns % (kUnrolled * NTHREADS) != 0 && round + thread >= kRuns) continue;
+        constexpr bool kWholeRows = NTHREADS % kRowRuns == 0;  // so a thread keeps its keys
+        const int row =
+            kWholeRows ? round / kRowRuns + thread / kRowRuns : (round + thread) / kRowRuns;
+        const int key = (kWholeRows ? thread : round + thread) % kRowRuns * kRun;
+        visit(row, key, row < step.rows(args) && key < step.keys(args));
+      }
+    }
+  }
+};

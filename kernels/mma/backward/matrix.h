@@ -1,0 +1,174 @@
+// Matrices of 16x16 tiles in shared memory and in registers, and their products. mma/matrix.h says
+// what the names from the vendors' headers mean.
+#pragma once
+
+#include "mma/backward/shape.h"
+
+#if MATRIX == MATRIX_SM75 || MATRIX == MATRIX_SM80
+#include "mma/matrix_nvidia.h"
+#elif MATRIX != MATRIX_NONE
+constexpr int kKeyWidth = 16;  // a factor is read a tile at a time
+#include "mma/matrix_amd.h"
+#else
+#error "this architecture has no matrix instruction"
+#endif
+
+constexpr int kLaneValues = kLaneRows * kLaneColumns;
+
+// Which of the lanes that share its rows this one is, and the tile's column for its c.
+DEVICE int row_lane() { return unsigned(lane_index()) / kRowLaneStride % kRowLanes; }
+DEVICE int lane_column(int c) { return column_of(row_lane(), 0) + column_of(0, c); }
+
+// A warp's share of a product.
+template <int kRowTiles, int kColumnTiles>
+struct Sums {
+  // Calls visit(m, n, i, row, column) for register i of each tile (m, n).
+  template <class Visit>
+  DEVICE static void for_each(Visit visit) {
+    UNROLL for (int n = 0; n < kColumnTiles; ++n) {
+      UNROLL for (int m = 0; m < kRowTiles; ++m) {
+        UNROLL for (int e = 0; e < kLaneValues; ++e) {
+          const int r = e / kLaneColumns, c = e % kLaneColumns;
+          visit(m, n, register_of(r, c), 16 * m + lane_row(r), 16 * n + lane_column(c));
+        }
+      }
+    }
+  }
+
+  float tile[kRowTiles][kColumnTiles][kLaneValues] = {};
+};
+
+// A lane's values of one tile, rounded in the order of their registers.
+using RoundedTile = Words<kLaneValues / 2>;
+
+#if MATRIX == MATRIX_SM75 || MATRIX == MATRIX_SM80
+// The left factor whose sum runs down the columns of a tile in shared memory.
+template <class Matrix>
+DEVICE Operand load_left_down(Matrix matrix, int k, int m) {
+  const unsigned lane = lane_index();
+  return gpu::load_matrices_transposed(matrix.at(k, m, lane / 16 * 8 + lane % 8, lane & 8));
+}
+
+template <class Matrix>
+DEVICE Operand load_right_down(Matrix matrix, int k, int n) {
+  const unsigned lane = lane_index();
+  return gpu::load_matrices_transposed(matrix.at(k, n, lane % 16, lane / 16 * 8));
+}
+
+template <class Matrix>
+DEVICE void store_rounded(Matrix matrix, int m, int n, RoundedTile tile) {
+  UNROLL for (int i = 0; i < 4; ++i) {
+    // The layout repeats every eight rows, and only a swizzle moves the second eight columns.
+    const int across = i / 2 * 8, swizzled = Matrix::kSwizzled ? across : 0;
+    char* place = matrix.at(m, n, lane_row(0), lane_column(0) + swizzled) +
+                  i % 2 * 8 * Matrix::kPitch + 2 * (across - swizzled);
+    *reinterpret_cast<unsigned*>(place) = tile.at[i];
+  }
+}
+#else
+// On gfx11 two lanes take a row's columns in turn. Each stores its own side by side, and reading
+// down a column undoes that. For the same reason a lane's columns of dQ, dK and dV are adjacent.
+template <class Matrix>
+DEVICE Operand load_left_down(Matrix matrix, int k, int m) {
+  const unsigned x = lane_index() % 16, column = MATRIX == MATRIX_GFX11 ? x % 2 * 8 + x / 2 : x;
+  Operand operand{};
+  UNROLL for (int e = 0; e < kInputs; ++e) {
+    const int holder = MATRIX == MATRIX_GFX11 ? e / kLaneColumns : row_lane();
+    const char* value = matrix.at(k, m, column_of(holder, e % kLaneColumns), column);
+    operand.at[e / 2] |= unsigned(*reinterpret_cast<const unsigned short*>(value)) << e % 2 * 16;
+  }
+  return operand;
+}
+
+template <class Matrix>
+DEVICE Operand load_right_down(Matrix matrix, int k, int n) {
+  return load_left_down(matrix, k, n);
+}
+
+template <class Matrix>
+DEVICE void store_rounded(Matrix matrix, int m, int n, RoundedTile tile) {
+  *reinterpret_cast<RoundedTile*>(matrix.at(m, n, lane_row(0), kLaneColumns * row_lane())) = tile;
+}
+#endif
+
+// Rows of Halves in shared memory, laid out so that a column of 16-byte chunks meets every bank.
+// Padded rows need one address for all tiles. SWIZZLE wastes no memory, but needs four.
+template <int kHeight, int kWidth>
+struct SharedMatrix {
+  static constexpr bool kSwizzled = SWIZZLE && (kWidth == 32 || kWidth % 64 == 0);
+  static constexpr int kPitch = 2 * kWidth + (kSwizzled ? 0 : 16);
+  static constexpr int kPartBytes = kHeight * kPitch, kBytes = kParts * kPartBytes;
+
+  DEVICE char* at(unsigned row, unsigned column) const {
+    const unsigned swizzle = !kSwizzled ? 0 : kWidth == 32 ? row / 2 % 4 : row % 8;
+    return base + (row * kPitch + (2 * (first_column + column) ^ 16 * swizzle));
+  }
+  // Within a tile. Most tiles differ by constants.
+  DEVICE char* at(int tile_row, int tile_column, unsigned row, unsigned column) const {
+    const int near = kSwizzled ? tile_column % 4 : 0;
+    return gpu::anchored(at(row, 16 * near + column)) + tile_row * 16 * kPitch +
+           (tile_column - near) * 32;
+  }
+
+  DEVICE SharedMatrix part(int which) const { return {base + which * kPartBytes, first_column}; }
+  DEVICE SharedMatrix from_tile(int tile_row, int tile_column) const {
+    return {base + tile_row * 16 * kPitch, first_column + 16 * tile_column, unit};
+  }
+
+  DEVICE Operand left(int m, int k, int which) const { return load_left(part(which), m, k); }
+  DEVICE Operand right(int k, int n, int which) const { return load_right_down(part(which), k, n); }
+
+  char* base;
+  unsigned first_column = 0;
+  float unit = 1;  // what the parts must be multiplied by to give the values
+};
+
+template <class Matrix>
+struct Transposed {
+  DEVICE Operand left(int m, int k, int which) const {
+    return load_left_down(matrix.part(which), k, m);
+  }
+  DEVICE Operand right(int k, int n, int which) const {
+    return load_right_transposed(matrix.part(which), n, k);
+  }
+
+  Matrix matrix;
+  float unit;
+};
+
+template <class Matrix>
+DEVICE Transposed<Matrix> transposed(Matrix matrix) {
+  return {matrix, matrix.unit};
+}
+
+// sums += left right, with kDepth tiles along the sum, for one part of each factor.
+template <int kDepth, int kRowTiles, int kColumnTiles, class Left, class Right>
+DEVICE void multiply_parts(Sums<kRowTiles, kColumnTiles>& sums, const Left& left, int left_part,
+                           const Right& right, int right_part) {
+  UNROLL for (int k = 0; k < kDepth; ++k) {
+    Operand rows[kRowTiles];
+    UNROLL for (int m = 0; m < kRowTiles; ++m) rows[m] = left.left(m, k, left_part);
+    UNROLL for (int n = 0; n < kColumnTiles; ++n) {
+      const Operand columns = right.right(k, n, right_part);
+      UNROLL for (int m = 0; m < kRowTiles; ++m) multiply_tiles(sums.tile[m][n], rows[m], columns);
+    }
+  }
+}
+
+// Three fp16 products make one of fp32. The matrix units truncate as they add, so the product
+// starts from zero, takes the small terms first, and joins the sums by a rounding FMA.
+template <int kDepth, class Target, class Left, class Right>
+DEVICE void multiply_add(Target& sums, const Left& left, const Right& right) {
+  if constexpr (kParts == 1) {
+    multiply_parts<kDepth>(sums, left, kHigh, right, kHigh);
+  } else {
+    Target product;
+    multiply_parts<kDepth>(product, left, kLow, right, kHigh);
+    multiply_parts<kDepth>(product, left, kHigh, right, kLow);
+    multiply_parts<kDepth>(product, left, kHigh, right, kHigh);
+    const float unit = left.unit * right.unit;
+    Target::for_each([&](int m, int n, int i, int, int) {
+      sums.tile[m][n][i] = gpu::fma(product.tile[m][n][i], unit, sums.tile[m][n][i]);
+    });
+  }
+}

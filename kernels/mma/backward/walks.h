@@ -1,0 +1,157 @@
+// Which steps a block takes. Each gradient is summed along its own axes, and so has its own walk.
+//
+// A walk gives its first step, advances one, and says whether it still holds it. It also knows the
+// keys that are not padding: the others may hold NaN, and are never read.
+#pragma once
+
+#include "common/backward_args.h"
+#include "common/mask.h"
+#include "mma/backward/shape.h"
+
+struct Step {
+  DEVICE Sequence sequence(const AttentionArgs& args) const { return Sequence::dense(args, batch); }
+  DEVICE int rows(const AttentionArgs& args) const { return sequence(args).q_len - first_row; }
+  DEVICE int keys(const AttentionArgs& args) const { return sequence(args).kv_len - first_key; }
+
+  int batch, head, kv_head, first_row, first_key;
+};
+
+DEVICE int group_size(const AttentionArgs& args) { return unsigned(args.heads) / args.kv_heads; }
+DEVICE int query_tiles(const AttentionArgs& args) { return ceil_div(args.q_len, TILE_Q); }
+DEVICE int key_tiles(const AttentionArgs& args) { return ceil_div(args.kv_len, NBATCH_FA); }
+
+// The keys that some query of the step's KV head may see. A whole warp calls this.
+DEVICE KeyRange unpadded_keys(const AttentionArgs& args, const Step& step) {
+  const Sequence sequence = step.sequence(args);
+  const KeyRange seen = sequence.keys_seen_by_any(0, sequence.q_len - 1);
+  if (!is_padding_mask(args)) return seen;
+  const MaskElement* row = mask_row(args, sequence, step.kv_head * group_size(args), 0);
+  return trim_shared_padding<4>(args, row, group_size(args), seen);
+}
+
+// Blocks take a head's tiles together, so that they meet the same data in the cache. Under a causal
+// mask a long tile could then start last, so the `late_heads` at the end go tile by tile instead.
+struct Turn {
+  DEVICE Turn(unsigned heads, unsigned tiles, unsigned late_heads) {
+    const unsigned block = gpu::block_x(), early_heads = heads - late_heads;
+    if (block < early_heads * tiles) {
+      head = block / tiles;
+      tile = block % tiles;
+    } else {
+      head = early_heads + (block - early_heads * tiles) % late_heads;
+      tile = (block - early_heads * tiles) / late_heads;
+    }
+  }
+
+  unsigned head, tile;  // heads count through the batch
+};
+
+// For dK and dV: one tile of keys, and the rows that see it in every head of the group.
+class KeyWalk {
+ public:
+  static constexpr bool kMovesRows = true, kMovesKeys = false;
+  static constexpr int kStages = NSTAGES;
+
+  DEVICE KeyWalk(const AttentionArgs& args, int late_heads, bool takes_all_rows) {
+    const Turn turn(args.batch * args.kv_heads, key_tiles(args), late_heads);
+    const int batch = turn.head / args.kv_heads, kv_head = turn.head % args.kv_heads;
+    first = {batch, kv_head * group_size(args), kv_head, 0, int(turn.tile) * NBATCH_FA};
+    end_head = first.head + group_size(args);
+    kept_ = unpadded_keys(args, first).within({first.first_key, first.first_key + NBATCH_FA});
+
+    const Sequence sequence = first.sequence(args);
+    RowRange rows{0, takes_all_rows ? sequence.q_len : 0};
+    if (!takes_all_rows && !kept_.empty())
+      rows = sequence.rows_seeing_any(kept_.begin, kept_.end - 1);
+    first.first_row = unsigned(rows.begin) / TILE_Q * TILE_Q;
+    end_row = rows.end;
+  }
+
+  DEVICE bool holds(const Step& step) const {
+    return step.head < end_head && step.first_row < end_row;
+  }
+  DEVICE void advance(Step& step) const {
+    step.first_row += TILE_Q;
+    if (step.first_row >= end_row) step.first_row = first.first_row, ++step.head;
+  }
+  DEVICE KeyRange kept_keys(const AttentionArgs&, const Step&) const { return kept_; }
+
+  Step first;
+  int end_head, end_row;
+
+ private:
+  KeyRange kept_;
+};
+
+// For dQ in a fixed order: one tile of rows, and the keys that it sees.
+class QueryWalk {
+ public:
+  static constexpr bool kMovesRows = false, kMovesKeys = true;
+  static constexpr int kStages = NSTAGES;
+
+  DEVICE QueryWalk(const AttentionArgs& args, int late_heads) {
+    const Turn turn(args.batch * args.heads, query_tiles(args), late_heads);
+    const int batch = turn.head / args.heads, head = turn.head % args.heads;
+    const int row = (query_tiles(args) - 1 - turn.tile) * TILE_Q;
+    first = {batch, head, int(unsigned(head) / group_size(args)), row, 0};
+    const int last_row = row + lesser(first.rows(args), TILE_Q) - 1;
+    kept_ = unpadded_keys(args, first).within(first.sequence(args).keys_seen_by_any(row, last_row));
+    if (kept_.empty()) kept_ = {0, 0};
+    first.first_key = unsigned(kept_.begin) / NBATCH_FA * NBATCH_FA;
+  }
+
+  DEVICE bool holds(const Step& step) const { return step.first_key < kept_.end; }
+  DEVICE void advance(Step& step) const { step.first_key += NBATCH_FA; }
+  DEVICE KeyRange kept_keys(const AttentionArgs&, const Step&) const { return kept_; }
+
+  Step first;
+
+ private:
+  KeyRange kept_;
+};
+
+// For the bias's gradient in a fixed order: one tile of it, and all that it is broadcast to.
+class MaskWalk {
+ public:
+  static constexpr bool kMovesRows = true, kMovesKeys = true;
+  static constexpr int kStages = 1;
+
+  DEVICE explicit MaskWalk(const BackwardArgs& args) : group_(group_size(args)) {
+    const MaskStrides& strides = args.mask_gradient_strides;
+    unsigned rest = gpu::block_x();
+    auto take = [&](long long stride, int size, int step) -> Range {
+      if (stride == 0) return {0, size};
+      const int count = ceil_div(size, step), begin = rest % count * step;
+      rest /= count;
+      return {begin, lesser(begin + step, size)};
+    };
+    keys_ = take(strides.key, args.kv_len, NBATCH_FA);
+    rows_ = take(strides.row, args.q_len, TILE_Q);
+    heads_ = take(strides.head, args.heads, 1);
+    batches_ = take(strides.batch, args.batch, 1);
+    first = {batches_.begin, heads_.begin, heads_.begin / group_, rows_.begin, keys_.begin};
+    const KeyRange seen = first.sequence(args).keys_seen_by_any(rows_.begin, rows_.end - 1);
+    if (seen.within(keys_).empty()) batches_.end = 0;
+  }
+
+  DEVICE bool holds(const Step& step) const { return step.batch < batches_.end; }
+  DEVICE void advance(Step& step) const {
+    auto wraps = [](int& index, int by, Range range) {
+      const bool is_past = (index += by) >= range.end;
+      if (is_past) index = range.begin;
+      return is_past;
+    };
+    step.batch += wraps(step.first_key, NBATCH_FA, keys_) && wraps(step.first_row, TILE_Q, rows_) &&
+                  wraps(step.head, 1, heads_);
+    step.kv_head = unsigned(step.head) / group_;
+  }
+  DEVICE KeyRange kept_keys(const AttentionArgs& args, const Step& step) const {
+    return unpadded_keys(args, step);
+  }
+
+  Step first;
+
+ private:
+  int group_;
+  Range batches_, heads_, rows_, keys_;
+};

@@ -1,0 +1,171 @@
+"""The backward pass on the mma family's matrix layer."""
+
+import math
+from enum import IntEnum
+
+from tuner.backends.plan import Launch, Plan
+from tuner.core.config import Config
+from tuner.core.device import Device
+from tuner.core.paths import shipped
+from tuner.core.problem import Problem, Variant, ceil_div
+from tuner.core.space import facts
+from tuner.families import mma
+from tuner.families.family import BACKWARD_FEATURES, Family, Parameter
+from tuner.families.limits import overcrowded, too_much_shared
+from tuner.families.mma_backward_shape import Shape
+from tuner.families.mma_shape import TILE
+from tuner.operations.backward import BACKWARD
+
+_SMALL_THREADS = 256  # of the kernels before and after the products
+_RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
+_MAX_BLOCKS = 2**31 - 1
+_SWITCH = (False, True)
+_SMALLEST = {"nbatch_fa": TILE, "tile_q": TILE, "team_warps": 2, "nstages": 1}
+
+
+class _MaskRoute(IntEnum):
+    """That of kernels/mma/backward/mask_gradient.h."""
+
+    NOWHERE = 0
+    DIRECT = 1
+    ATOMIC = 2
+
+
+class MmaBackward(Family):
+    name = "mma.backward"
+    path = shipped("kernels") / "mma" / "backward" / "backward.cu"
+    operation = BACKWARD
+    features = BACKWARD_FEATURES
+    parameters = {  # noqa: RUF012 - never changed
+        "nthreads": Parameter(range(32, 513, 32), 128),
+        "occupancy": Parameter(range(1, 17), 1),
+        "nbatch_fa": Parameter(range(TILE, 257, TILE), 64),
+        "nstages": Parameter(range(1, 5), 2),
+        "tile_q": Parameter(range(TILE, 129, TILE), 64),
+        "team_warps": Parameter((1, 2, 4, 8), 1),
+        "passes": Parameter((1, 2, 4, 8), 1),
+        "swizzle": Parameter(_SWITCH, False),
+        "ordered": Parameter(_SWITCH, False),
+        "one_kernel": Parameter(_SWITCH, False),
+    }
+
+    def _refusal(self, problem: Problem, device: Device) -> str | None:
+        if reason := mma.FAMILY._refusal(problem, device):
+            return reason
+        heads, key_tiles = problem.batch * problem.heads, ceil_div(problem.kv_len, TILE)
+        if heads * key_tiles > _MAX_BLOCKS:
+            return f"{heads * problem.kv_len} keys in all are more than a grid can hold"
+        smallest = Shape(problem.variant(fp32_bias=True), self.complete(_SMALLEST), device)
+        return too_much_shared(smallest.most_shared_bytes(), device.shared_bytes)
+
+    def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
+        shape, blocks = Shape(variant, config, device), config["occupancy"]
+        if reason := shape.indivisible():
+            return reason
+        if config["swizzle"] and device.vendor == "amd":
+            return "AMD's matrix layer reads whole rows of a tile, which must not be swizzled"
+        if reason := too_much_shared(shape.most_shared_bytes(), device.shared_bytes):
+            return reason
+        reserved = _RESERVED_SHARED_BYTES if device.sm >= 80 else 0
+        resident_bytes = blocks * (shape.key_walk_bytes() + reserved)
+        if device.vendor == "nvidia" and resident_bytes > device.multiprocessor_shared_bytes:
+            return f"a multiprocessor has too little shared memory for occupancy {blocks}"
+        return overcrowded(config, shape.least_registers(), device)
+
+    def repeats_exactly(self, config: Config) -> bool:
+        return config["ordered"]
+
+    def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
+        """The problem settles the two switches, so that the space lists each start only once."""
+
+        def settled(values: Config) -> Config:
+            config = self.complete({"ordered": problem.deterministic, **values})
+            return Config({**config, "one_kernel": problem.kv_len <= config["nbatch_fa"]})
+
+        points = dict.fromkeys(map(settled, self.space.starting_points(facts(problem, device))))
+        return [point for point in points if self._fits(problem, variant, point, device)]
+
+    def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
+        return _Planner(problem, Shape(variant, config, device)).plan()
+
+
+class _Planner:
+    """Chooses the kernels of one call, and lays out the workspace that they share."""
+
+    def __init__(self, problem: Problem, shape: Shape) -> None:
+        self._problem, self._shape, config = problem, shape, shape.config
+        self._row_tiles = ceil_div(problem.q_len, shape.rows)
+        self._key_tiles = ceil_div(problem.kv_len, shape.keys)
+        self._all_row_tiles = problem.batch * problem.heads * self._row_tiles
+        *mask_heads, mask_rows, mask_keys = problem.mask_sizes
+        self._mask_tiles = math.prod(
+            (*mask_heads, ceil_div(mask_rows, shape.rows), ceil_div(mask_keys, shape.keys))
+        )
+
+        self._route = _mask_route(problem, config["ordered"])
+        self._alone = config["one_kernel"] and self._key_tiles == 1
+        self._adds_queries = not (self._alone or config["ordered"])
+        self._walks_mask = problem.mask_gradient and self._route is _MaskRoute.NOWHERE
+        self._stores_terms = self._walks_mask or not self._alone
+
+        def kilobytes(is_used: bool, tiles: int, tile_bytes: int) -> int:
+            return ceil_div(tiles * tile_bytes, 1024) if is_used else 0
+
+        adds_mask, column_bytes = self._route is _MaskRoute.ATOMIC, 4 * shape.rows
+        terms = kilobytes(self._stores_terms, self._all_row_tiles, shape.terms_bytes)
+        queries = kilobytes(self._adds_queries, self._all_row_tiles, column_bytes * shape.dims[0])
+        mask = kilobytes(adds_mask, self._mask_tiles, column_bytes * shape.keys)
+        self._starts_kb, self._workspace_kb = (terms, terms + queries), terms + queries + mask
+
+    def plan(self) -> Plan:
+        problem, shape, launches = self._problem, self._shape, []
+        if self._route is _MaskRoute.ATOMIC:
+            launches.append(self._small("clear_mask_sums", self._mask_tiles))
+        if self._stores_terms:
+            entry = "find_row_terms_and_clear" if self._adds_queries else "find_row_terms"
+            launches.append(self._small(entry, self._all_row_tiles))
+
+        entry, heads = "all_gradients" if self._alone else "key_gradients", problem.kv_heads
+        launches.append(self._walk(entry, heads, self._key_tiles, shape.key_walk_bytes()))
+
+        if self._adds_queries:
+            launches.append(self._small("round_query_gradient", self._all_row_tiles))
+        elif not self._alone:
+            shared_bytes = shape.query_walk_bytes()
+            launches.append(
+                self._walk("query_gradient", problem.heads, self._row_tiles, shared_bytes)
+            )
+        if self._route is _MaskRoute.ATOMIC:
+            launches.append(self._small("round_mask_gradient", self._mask_tiles))
+        elif self._walks_mask:
+            threads, shared_bytes = shape.config["nthreads"], shape.mask_walk_bytes()
+            launches.append(self._launch("mask_gradient", threads, self._mask_tiles, shared_bytes))
+        return Plan(tuple(launches), 1024 * self._workspace_kb)
+
+    def _small(self, entry: str, blocks: int) -> Launch:
+        return self._launch(entry, _SMALL_THREADS, blocks)
+
+    def _walk(self, entry: str, heads: int, tiles: int, shared_bytes: int) -> Launch:
+        """The last two waves of a causal grid start their longest tiles first."""
+        config, heads = self._shape.config, self._problem.batch * heads
+        wave = config["occupancy"] * self._shape.device.multiprocessors
+        late_heads = min(heads, ceil_div(2 * wave, tiles)) if self._problem.causal else 0
+        return self._launch(entry, config["nthreads"], heads * tiles, shared_bytes, late_heads)
+
+    def _launch(
+        self, entry: str, threads: int, blocks: int, shared_bytes: int = 0, late_heads: int = 0
+    ) -> Launch:
+        integers = (*self._starts_kb, int(self._route), late_heads)
+        overlap = self._shape.device.sm >= 90
+        return Launch(entry, threads, (blocks, 1, 1), shared_bytes, (), integers, overlap=overlap)
+
+
+def _mask_route(problem: Problem, ordered: bool) -> _MaskRoute:
+    if not problem.mask_gradient or problem.mask_sizes[2:] != (problem.q_len, problem.kv_len):
+        return _MaskRoute.NOWHERE
+    if problem.mask_sizes[:2] == (problem.batch, problem.heads):
+        return _MaskRoute.DIRECT
+    return _MaskRoute.NOWHERE if ordered else _MaskRoute.ATOMIC
+
+
+FAMILY = MmaBackward()
