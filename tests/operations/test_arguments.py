@@ -3,9 +3,12 @@ import subprocess
 
 import pytest
 
-from tuner.backends.arguments import struct_fields
+from tuner.backends.arguments import Arguments, struct_fields
 from tuner.core.paths import shipped
+from tuner.core.problem import Problem
 from tuner.operations import OPERATIONS
+from tuner.operations.forward import AttentionArgs
+from tuner.store.files import from_plain
 
 
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
@@ -32,3 +35,10 @@ def test_every_operand_has_its_pointer(operation):
     }
     operands = {operand.name for operand in (*operation.read, *operation.written)}
     assert pointers == operands | {"workspace"}
+
+
+def test_a_problem_that_was_read_from_a_file_is_packed_like_any_other():
+    problem = Problem(2, 4, 64, 32)
+    read = from_plain(problem.stated(), Problem)  # its defaults stay on the class
+    first, second = (Arguments(AttentionArgs, one, 0.5, {}).pack() for one in (problem, read))
+    assert first == second

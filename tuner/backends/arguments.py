@@ -39,14 +39,15 @@ class Arguments:
 
     def pack(self) -> bytes:
         first, last = self.problem.band
-        known = {**vars(self.problem), "scale": self.scale, "band_first": first, "band_last": last}
+        known = {"scale": self.scale, "band_first": first, "band_last": last}
         packed = self.struct()
         for name, kind in struct_fields(self.struct):
             if issubclass(kind, ctypes.Array):
                 if view := self.views.get(name.removesuffix("_strides")):
                     setattr(packed, name, view.strides[: kind._length_])
             elif kind is not ctypes.c_void_p:
-                setattr(packed, name, known[name] or 0)
+                value = known[name] if name in known else getattr(self.problem, name)
+                setattr(packed, name, value or 0)
         return bytes(packed)
 
 
