@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tuner.runtime.preloading import preload
     from tuner.runtime.recording import record
     from tuner.runtime.states import merge_states
+    from tuner.runtime.watching import watch
 
 # Each name is imported on first use, so that serving never loads the search, and a compiler child
 # never loads PyTorch.
@@ -30,9 +31,20 @@ _HOMES = {
     "record": "tuner.runtime.recording",
     "tune": "tuner.jobs.tune.tuning",
     "use": "tuner.runtime.catalog",
+    "watch": "tuner.runtime.watching",
 }
 
-__all__ = ["attention", "explain", "merge_states", "patch", "preload", "record", "tune", "use"]
+__all__ = [
+    "attention",
+    "explain",
+    "merge_states",
+    "patch",
+    "preload",
+    "record",
+    "tune",
+    "use",
+    "watch",
+]
 
 
 def __getattr__(name: str) -> object:

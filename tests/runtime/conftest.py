@@ -15,3 +15,12 @@ def fresh_runtime(results):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def ours_serve(monkeypatch):
+    """As if every problem were tuned, and one of our kernels had won."""
+    monkeypatch.setattr("tuner.runtime.pytorch.usual", lambda call, inputs: None)
+    catalog.forget_routes()
+    yield
+    catalog.forget_routes()

@@ -88,13 +88,6 @@ def test_the_operator_returns_the_layout_that_it_promises(device, kernel, lse):
         torch.library.opcheck(torch.ops.attention_tuner.attention, arguments, test_utils=checks)
 
 
-def test_compiling_inside_a_patch_gives_pytorchs_result(device):
-    tensors = qkv(device=device)
-    with tuner.patch():
-        output = compiled(lambda *t: torch.nn.functional.scaled_dot_product_attention(*t))(*tensors)
-    assert_right(output, *tensors)
-
-
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_kernel_may_load_while_the_compilers_own_graphs_warm_up():

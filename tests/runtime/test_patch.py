@@ -15,8 +15,7 @@ from tests.runtime.watching import by_pytorch
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.core.workload import parse_shape, read_workload
-from tuner.runtime import catalog
-from tuner.runtime.recording import bucketed
+from tuner.runtime.buckets import bucketed
 from tuner.store.tiers import size_distance
 
 SHAPE = "batch=2,heads=4,q_len=19,head_dim=64,dtype=fp32"
@@ -68,15 +67,6 @@ def test_patch_keeps_gradients_causal_biases_autocast_and_errors(tuned, device):
     torch.testing.assert_close(gradients, expected)
     assert_right(biased, *short, is_causal=True, align="bottom_right")
     assert_right(narrow, *(tensor.bfloat16() for tensor in short))
-
-
-@pytest.fixture
-def ours_serve(monkeypatch):
-    """As if every problem were tuned, and one of our kernels had won."""
-    monkeypatch.setattr("tuner.runtime.pytorch.usual", lambda call, inputs: None)
-    catalog.forget_routes()
-    yield
-    catalog.forget_routes()
 
 
 @pytest.mark.parametrize("padding", ["none", "right", "holes", "causal", "nested"])
@@ -225,4 +215,17 @@ def test_a_generation_gives_a_few_rows_that_reach_every_call(cached):
 
 def test_fixed_lengths_are_not_bucketed():
     problems = [Problem(1, 8, length, 64) for length in (64, 77, 80, 96, 128)]
+    assert [row.problem for row in bucketed(Counter(problems))] == problems
+
+
+def test_a_server_with_many_batch_sizes_gives_a_few_rows_that_reach_every_call():
+    calls = [Problem(batch, 8, length, 64) for batch in range(1, 33) for length in range(8, 201, 7)]
+    rows = bucketed(Counter(calls))
+    assert len(rows) == 3 * 3
+    assert sum(row.weight for row in rows) == len(calls)
+    assert all(any(size_distance(call, row.problem) <= 64 for row in rows) for call in calls)
+
+
+def test_a_few_fixed_batch_sizes_are_not_bucketed():
+    problems = [Problem(batch, 8, 64, 64) for batch in (1, 2, 3, 64)]
     assert [row.problem for row in bucketed(Counter(problems))] == problems

@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -12,6 +12,13 @@ from tuner.cli.streams import escaping
 from tuner.core.errors import TunerError, UsageError
 
 _INTERRUPTED = 128 + 2  # what shells report for SIGINT
+
+
+class HandOver(Exception):
+    """Ends a command and runs a user's program, with Python's own streams, warnings and errors."""
+
+    def __init__(self, program: Callable[[], None]) -> None:
+        self.program = program
 
 
 class LazyGroup(click.Group):
@@ -30,8 +37,12 @@ class LazyGroup(click.Group):
         return importlib.import_module(f"tuner.cli.{cmd_name}").command
 
     def main(self, *arguments: Any, **options: Any) -> Any:
-        with escaping():
-            return super().main(*arguments, **options)
+        try:
+            with escaping():
+                return super().main(*arguments, **options)
+        except HandOver as handed:
+            program = handed.program
+        return program()  # outside the handler, or its tracebacks would begin with ours
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -20,6 +20,7 @@ SUBCOMMANDS: list[str] = [
     "remove",
     "report",
     "reproduce",
+    "run",
     "show",
 ]
 

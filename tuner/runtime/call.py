@@ -133,6 +133,11 @@ class Call:
         )
         return Inputs(problem, query, key, value, mask, float(self.scale), self.further)
 
+    def in_words(self) -> str:
+        """For a call that is no `Problem`."""
+        dtype = str(self.query.dtype).removeprefix("torch.")
+        return f"{'nested tensors' if self.nested else self._shapes}, {dtype}"
+
     def folded(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The tensors with four dimensions each, and every broadcast but the mask's spelt out."""
         *batches, heads = self.outer_shape or (1,)

@@ -7,10 +7,14 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+patched = False  # whether `patch` is on; compiled code is guarded on it
+
 
 def register_with_pytorch() -> None:
-    """A saved `torch.export` program names our operators."""
+    """A saved `torch.export` program names our operators, and `patch` has to reach into dynamo."""
     _import_after("torch", "tuner.runtime.operators", "its operators need PyTorch 2.10")
+    need = "patch() cannot reach compiled models with this PyTorch"
+    _import_after("torch._dynamo", "tuner.runtime.dynamo", need)
 
 
 def register_with_transformers() -> None:

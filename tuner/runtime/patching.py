@@ -17,12 +17,13 @@ from torch import Tensor
 
 from tuner.core import forks
 from tuner.core.errors import UsageError
-from tuner.runtime import back_ends, catalog, fallback, modes, tally
+from tuner.runtime import back_ends, catalog, fallback, hooks, modes, tally
 from tuner.runtime.call import Call
 from tuner.runtime.errors import ImpossibleCall
 from tuner.runtime.multihead import MultiheadCall
 from tuner.runtime.options import Options
-from tuner.runtime.serving import serve
+from tuner.runtime.selection import select
+from tuner.runtime.serving import serve, served
 
 # Inference mode skips the autograd keys, and all other calls must be caught before autograd.
 _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
@@ -60,11 +61,13 @@ def intercepting(user: str) -> Iterator[None]:
         if not _users.total():
             _install()
         _users[user] += 1
+        hooks.patched = _users["patch"] > 0
     try:
         yield
     finally:
         with _lock:
             _users[user] -= 1
+            hooks.patched = _users["patch"] > 0
             if not _users.total():
                 _installed.close()
 
@@ -99,7 +102,10 @@ def _stand_in(
             # Training stays exactly as it was, down to the random numbers that dropout draws.
             if _users["patch"] and not (dropout_p or modes.needs_gradient(tensors)):
                 return serve(query, key, value, attn_mask, options, pytorch_layout=True)
-            _count(Call.parse(query, key, value, attn_mask, options))
+            _count(call := Call.parse(query, key, value, attn_mask, options))
+            if tally.watching and _users["patch"]:
+                inputs = None if call.refusal() else call.inputs()
+                tally.note(served(call, inputs, select(call, inputs)))
         except ImpossibleCall:
             raise
         except UsageError:

@@ -1,8 +1,6 @@
 """Chooses what serves a call, tier by tier, and says why."""
 
 import functools
-import os
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,10 +12,10 @@ from tuner.core.errors import unknown
 from tuner.core.problem import Problem, Variant
 from tuner.core.text import printable
 from tuner.families.family import Family, likeliest_first
-from tuner.families.user import UserKernel
 from tuner.jit.kernel import Attend, Kernel
 from tuner.operations.inputs import Inputs
 from tuner.runtime import back_ends, catalog, loading, modes, pytorch
+from tuner.runtime.advice import tuning_command, with_shapes
 from tuner.runtime.call import Call
 from tuner.runtime.loading import Recipe
 from tuner.store.lookup import Choice
@@ -57,6 +55,7 @@ class Selection:
     server: Kernel | Attend | None = None
     back_end: str | None = None  # PyTorch's, where an entry or the application chose it
     lasting: bool = True  # whether equal calls may reuse it
+    tuning_command: Callable[[], str | None] = lambda: None  # if PyTorch serves for want of tuning
 
     def explanation(self) -> Explanation:
         source, reason = self.account()
@@ -120,11 +119,9 @@ class _Selector:
     def untuned(self) -> Selection | None:
         if self._wanted == "torch":
             subject = "PyTorch was asked for, and none of its kernels"
-            return Selection(
-                lambda: self._untuned(subject), pytorch.usual(self._call, self._inputs)
-            )
+            return self._untuned(subject, pytorch.usual(self._call, self._inputs))
         if self._wanted is None and (attend := pytorch.usual(self._call, self._inputs)):
-            return Selection(lambda: self._untuned("nothing"), attend)
+            return self._untuned("nothing", attend)
         return None
 
     def default(self) -> Selection:
@@ -149,31 +146,35 @@ class _Selector:
             return "it gives no log-sum-exp"
         return None
 
-    def _untuned(self, subject: str) -> Account:
+    def _untuned(self, subject: str, attend: Attend | None) -> Selection:
         """PyTorch serves. Tuning is advised only if some family could take part in it."""
+
+        def account() -> Account:
+            if isinstance(tunable := self._tunable_family(), list):
+                return _unserved(tunable)
+            return "untuned", self._advice(subject, tunable)
+
+        def command() -> str | None:
+            tunable = self._tunable_family()
+            return None if isinstance(tunable, list) else tuning_command(self._backend, tunable)
+
+        return Selection(account, attend, tuning_command=command)
+
+    def _tunable_family(self) -> Family | list[str]:
+        """The first that could serve, or why each cannot."""
         refusals = []
         for family in map(catalog.family, catalog.family_names()):
             refusal = family.refusal(self._problem, self._device)
             if not refusal and self._starting_recipe(family):
-                return "untuned", self._advice(subject, family)
+                return family
             refusals.append(f"{family.name}: {refusal or 'no config fits'}")
-        return _unserved(refusals)
+        return refusals
 
     def _default(self, why: str, family: Family) -> Account:
         return "default", self._advice(f"{why}, and nothing", family)
 
     def _advice(self, subject: str, family: Family) -> str:
-        flags = f"--device {self._backend.torch_device} --shape {self._problem.as_shape()}"
-        if isinstance(family, UserKernel):
-            flags += f" --space {shlex.quote(str(family.space.path))}"
-            flags += f" --kernel {shlex.quote(family.name)}"
-        command = f"python -m tuner --quick {flags}"
-        # A CPU's entries serve only the number of threads that they were tuned with.
-        threads = str(self._device.multiprocessors)
-        usual_threads = os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
-        if self._inputs.query.is_cpu and threads != usual_threads:
-            # Left dynamic, MKL would lower the number to that of the physical cores.
-            command = f"OMP_NUM_THREADS={threads} MKL_DYNAMIC=false {command}"
+        command = with_shapes(tuning_command(self._backend, family), [self._problem])
         if self._passed_over:
             return f"{self._passed_over[0]}; to tune this call anew, run `{command}`"
         return f"{subject} was measured for this call; to tune it, run `{command}`"

@@ -1,18 +1,20 @@
 """Serves calls on real tensors. A warm call is one dictionary look-up and one launch."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _any_requires_grad
 
 from tuner.backends.launcher import signature_reader
-from tuner.core.problem import Problem
+from tuner.operations.inputs import Inputs
 from tuner.runtime import back_ends, catalog, modes, pytorch, tally
 from tuner.runtime.call import Call, Result
 from tuner.runtime.catalog import routes
 from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.routes import Route, route_for, with_strides
-from tuner.runtime.selection import select
+from tuner.runtime.selection import Selection, select
 from tuner.runtime.tensors import PLAIN_TYPES
 
 _read_signature = signature_reader(
@@ -74,15 +76,23 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     if pytorch_layout and inputs:
         route = with_strides(route, call, pytorch.output_strides(call))
     if tally.active and inputs:
-        route = _counting(route, inputs.problem)
+        route = _counting(route, partial(tally.count, inputs.problem))
+    if tally.watching:
+        route = _counting(route, partial(tally.note, served(call, inputs, selection)))
     if selection.lasting and constant and signature is not None:
         catalog.remember(signature, route)
     return route(*tensors, *given.further.values())
 
 
-def _counting(route: Route, problem: Problem) -> Route:
+def served(call: Call, inputs: Inputs | None, selection: Selection) -> tally.Served:
+    """What `watch` keeps of a call, which is none of its tensors."""
+    told, problem = selection.explanation(), inputs.problem if inputs else call.in_words()
+    return tally.Served(problem, told.kernel, told.source, told.reason, selection.tuning_command())
+
+
+def _counting(route: Route, count: Callable[[], None]) -> Route:
     def counting(*tensors: Tensor | None) -> Result:
-        tally.count(problem)
+        count()
         return route(*tensors)
 
     return counting

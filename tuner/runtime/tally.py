@@ -1,14 +1,29 @@
-"""Counts the calls of each problem, for every `record` in progress."""
+"""Counts calls, for every `record` and `watch` in progress."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 from tuner.core import forks
 from tuner.core.problem import Problem
 from tuner.runtime import catalog
 
-active: dict[int, Counter[Problem]] = {}
+K = TypeVar("K")
+
+
+class Served(NamedTuple):
+    """A call, and what served it."""
+
+    problem: Problem | str  # in words, if it is beyond every kernel
+    kernel: str
+    source: str
+    reason: str
+    tuning_command: str | None = None  # without shapes; only if PyTorch served for want of tuning
+
+
+active: dict[int, Counter[Problem]] = {}  # for `record`
+watching: dict[int, Counter[Served]] = {}
 _lock = forks.lock()
 
 
@@ -18,16 +33,29 @@ def count(problem: Problem) -> None:
             counter[problem] += 1
 
 
-@contextlib.contextmanager
-def counting() -> Iterator[Counter[Problem]]:
-    counter: Counter[Problem] = Counter()
+def note(served: Served) -> None:
     with _lock:
-        active[id(counter)] = counter
+        for counter in watching.values():
+            counter[served] += 1
+
+
+def so_far(counter: Counter[K]) -> dict[K, int]:
+    """A copy that other threads' calls do not change."""
+    with _lock:
+        return dict(counter)
+
+
+@contextlib.contextmanager
+def counting(counters: dict[int, Counter[K]]) -> Iterator[Counter[K]]:
+    """A new counter, which is one of `active` or `watching` inside the block."""
+    counter: Counter[K] = Counter()
+    with _lock:
+        counters[id(counter)] = counter
     # Counting is built into the routes made meanwhile, so that it costs other calls nothing.
     catalog.forget_routes()
     try:
         yield counter
     finally:
         with _lock:
-            del active[id(counter)]
+            del counters[id(counter)]
         catalog.forget_routes()

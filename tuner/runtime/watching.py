@@ -1,0 +1,109 @@
+"""Shows what served each attention call that reached us."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tuner.core.problem import Problem
+from tuner.runtime import tally
+from tuner.runtime.advice import with_shapes
+from tuner.runtime.buckets import bucketed, buckets, middle_row
+from tuner.runtime.tally import Served
+
+_NO_CALLS = (
+    "No attention call reached attention-tuner. Calls do through tuner.attention, inside "
+    'tuner.patch(), and with attn_implementation="tuner".'
+)
+
+
+@dataclass(frozen=True)
+class WatchedRow:
+    problem: str  # a size that varied is a range, as in k33..127
+    operation: str  # forward or backward
+    kernel: str  # these three are as in `explain`
+    source: str
+    reason: str
+    calls: int
+
+
+class Watch:
+    """The calls so far. It prints as a table."""
+
+    def __init__(self, counter: Counter[Served]) -> None:
+        self._counter = counter
+
+    @property
+    def rows(self) -> list[WatchedRow]:
+        """The most frequent first."""
+        rows = []
+        alike: dict[tuple[str, str], Counter[Problem]] = defaultdict(Counter)
+        reasons: dict[tuple[str, str, Problem], str] = {}
+        for (problem, kernel, source, reason, _), calls in tally.so_far(self._counter).items():
+            if isinstance(problem, str):
+                rows.append(WatchedRow(problem, "forward", kernel, source, reason, calls))
+            else:
+                alike[kernel, source][problem] += calls
+                reasons[kernel, source, problem] = reason
+        for (kernel, source), counts in alike.items():
+            for problems in buckets(counts):
+                middle = middle_row(problems, counts)
+                words = (_spanned(middle.problem, problems), middle.problem.operation)
+                reason = reasons[kernel, source, middle.problem]
+                rows.append(WatchedRow(*words, kernel, source, reason, int(middle.weight)))
+        return sorted(rows, key=lambda row: -row.calls)
+
+    @property
+    def commands(self) -> list[str]:
+        """They tune what went to PyTorch for want of an entry: one for each device."""
+        untuned: dict[str, Counter[Problem]] = defaultdict(Counter)
+        for served, calls in tally.so_far(self._counter).items():
+            if served.tuning_command and isinstance(served.problem, Problem):
+                untuned[served.tuning_command][served.problem] += calls
+        return [
+            with_shapes(command, (row.problem for row in bucketed(counts)))
+            for command, counts in untuned.items()
+        ]
+
+    def __str__(self) -> str:
+        if not (rows := self.rows):
+            return _NO_CALLS
+        ours = sum(row.calls for row in rows if row.kernel != "torch")
+        lines = [*_table(rows), ""]
+        lines.append(f"Our kernels served {ours} of {sum(row.calls for row in rows)} calls.")
+        if commands := self.commands:
+            lines += ["To tune those that went to PyTorch untuned, run:", *commands]
+        return "\n".join(lines)
+
+    __repr__ = __str__  # for a notebook
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[Watch]:
+    """Yields a table of the attention calls that reach us inside it, from any thread.
+
+    It changes no choice and no result. PyTorch's own calls reach us only inside `patch`.
+    """
+    with tally.counting(tally.watching) as counter:
+        yield Watch(counter)
+
+
+def _spanned(middle: Problem, problems: list[Problem]) -> str:
+    """The words of `middle`, with the range of each size that differs among the problems."""
+    words = str(replace(middle, operation="forward")).split()
+    for place, letter, name in ((0, "b", "batch"), (2, "q", "q_len"), (3, "k", "kv_len")):
+        sizes = {getattr(problem, name) for problem in problems}
+        if len(sizes) > 1:
+            words[place] = f"{letter}{min(sizes)}..{max(sizes)}"
+    return " ".join(words)
+
+
+def _table(rows: list[WatchedRow]) -> Iterator[str]:
+    cells = [("calls", "problem", "operation", "kernel", "source", "")]
+    for row in rows:
+        # The other sources say enough, and their reasons are long.
+        reason = row.reason if row.source == "unsupported" else ""
+        cells.append((str(row.calls), row.problem, row.operation, row.kernel, row.source, reason))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for calls, *others in cells:
+        yield "  ".join([calls.rjust(widths[0]), *map(str.ljust, others, widths[1:])]).rstrip()
