@@ -224,6 +224,11 @@ def test_a_space_may_have_any_file_name(tmp_path):
     assert read_spec(read_users_space(space)).name.encode().startswith(b"caf")
 
 
+def test_a_pasted_unit_keeps_its_words(tmp_path):
+    space = write_space(tmp_path, unit=" n\u0153uds\u00a0/ s")
+    assert read_spec(read_users_space(space)).unit == "n\u0153uds / s"
+
+
 def test_a_run_in_which_nothing_passes_fails_and_keeps_its_trials(tmp_path, results):
     with pytest.raises(TunerError, match="no config passed"):
         tuner.tune(space=write_space(tmp_path, check=["false"]))

@@ -32,6 +32,7 @@ _COMMANDS = (*_STEPS, "baseline_build", "baseline")
 _OPTIONAL = ("build", "check", "require", "timeout", "metric_name", "unit", *_COMMANDS[3:])
 _DEFAULT_TIMEOUT_S = 3600
 _LONGEST_LABEL = 60
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 # Other braces, as in JSON or awk, are ordinary text.
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\})\}|\{([A-Za-z_]\w*)\}")
 _FORMATTED = re.compile(r"\{ *+(\w++)( *+[:!][^{}]*+| ++)\}")
@@ -221,11 +222,13 @@ def _metric(text: Any) -> TimedPattern:
 
 
 def _label(key: str, text: Any) -> str:
-    if not (isinstance(text, str) and text.isprintable() and len(text) <= _LONGEST_LABEL):
+    """Pasted text often has a no-break space, which becomes a plain one."""
+    if not isinstance(text, str) or _CONTROL.search(text) or len(text) > _LONGEST_LABEL:
         raise UsageError(
-            f"{key} must be one line of at most {_LONGEST_LABEL} characters, in quotes"
+            f"{key} must be one line of at most {_LONGEST_LABEL} characters, in quotes, with no "
+            "control character"
         )
-    return text.strip()
+    return " ".join(text.split())
 
 
 def _check_baseline(spec: ProgramSpec) -> None:
