@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tuner.cli.options import setting
 from tuner.cli.output import json_option, print_json
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @click.command("doctor")
-@click.option(
+@setting(
     "--contract",
     type=click.Path(dir_okay=False, readable=False, writable=True, path_type=Path),
     metavar="FILE",
