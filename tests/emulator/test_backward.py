@@ -80,6 +80,14 @@ def test_ragged_lengths_groups_and_bands(sample):
 
 
 @each_sample
+def test_few_keys_have_their_rows_split_between_blocks(sample):
+    for kv_len in (20, 70):
+        inputs = sample.inputs(1, 3, 1, 200, kv_len, window_left=130)
+        launches = sample.assert_passes(inputs).plan(inputs.problem).launches
+        assert "join_key_gradients" in [launch.entry for launch in launches]
+
+
+@each_sample
 def test_keys_that_fit_one_tile_and_rows_that_see_none(sample):
     sample.assert_passes(sample.inputs(2, 2, 1, 90, 24, causal=True, align="bottom_right"))
     sample.assert_passes(sample.inputs(2, 2, 2, 32, 32, mask_shape="1hqk"))

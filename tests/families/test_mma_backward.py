@@ -65,7 +65,7 @@ def test_the_chess_shape_takes_one_kernel_and_no_workspace():
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_the_workspace_is_linear_in_the_length(deterministic):
-    short = replace(LLM, deterministic=deterministic)
+    short = replace(LLM, batch=4, deterministic=deterministic)
     long = replace(short, q_len=4 * short.q_len, kv_len=4 * short.kv_len)
     assert default_plan(long).workspace_bytes == 4 * default_plan(short).workspace_bytes
 

@@ -1,7 +1,9 @@
 """The backward pass on the mma family's matrix layer."""
 
 import math
+from collections.abc import Iterator
 from enum import IntEnum
+from itertools import accumulate
 
 from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
@@ -16,9 +18,10 @@ from tuner.families.mma_backward_shape import Shape
 from tuner.families.mma_shape import TILE
 from tuner.operations.backward import BACKWARD
 
-_SMALL_THREADS = 256  # of the kernels before and after the products
+_SMALL_THREADS = 256
 _RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
 _MAX_BLOCKS = 2**31 - 1
+_FEWEST_SPLIT_STEPS = 4
 _SWITCH = (False, True)
 _SMALLEST = {"nbatch_fa": TILE, "tile_q": TILE, "team_warps": 2, "nstages": 1}
 
@@ -47,6 +50,8 @@ class MmaBackward(Family):
         "swizzle": Parameter(_SWITCH, False),
         "ordered": Parameter(_SWITCH, False),
         "one_kernel": Parameter(_SWITCH, False),
+        # Rows are split while the blocks make no more than this many waves; 0 never splits.
+        "split_fill": Parameter(range(17), 2, compiled=False),
     }
 
     def _refusal(self, problem: Problem, device: Device) -> str | None:
@@ -102,62 +107,74 @@ class _Planner:
             (*mask_heads, ceil_div(mask_rows, shape.rows), ceil_div(mask_keys, shape.keys))
         )
 
+        self._all_key_tiles = problem.batch * problem.kv_heads * self._key_tiles
+        self._wave = config["occupancy"] * shape.device.multiprocessors
+        steps = problem.heads // problem.kv_heads * self._row_tiles
+        room = config["split_fill"] * self._wave // self._all_key_tiles
+        self._splits = max(1, min(room, steps // _FEWEST_SPLIT_STEPS))
+
         self._route = _mask_route(problem, config["ordered"])
         self._alone = config["one_kernel"] and self._key_tiles == 1
         self._adds_queries = not (self._alone or config["ordered"])
         self._walks_mask = problem.mask_gradient and self._route is _MaskRoute.NOWHERE
         self._stores_terms = self._walks_mask or not self._alone
-
-        def kilobytes(is_used: bool, tiles: int, tile_bytes: int) -> int:
-            return ceil_div(tiles * tile_bytes, 1024) if is_used else 0
-
-        adds_mask, column_bytes = self._route is _MaskRoute.ATOMIC, 4 * shape.rows
-        terms = kilobytes(self._stores_terms, self._all_row_tiles, shape.terms_bytes)
-        queries = kilobytes(self._adds_queries, self._all_row_tiles, column_bytes * shape.dims[0])
-        mask = kilobytes(adds_mask, self._mask_tiles, column_bytes * shape.keys)
-        self._starts_kb, self._workspace_kb = (terms, terms + queries), terms + queries + mask
+        *self._starts_kb, self._workspace_kb = accumulate(
+            ceil_div(size, 1024) for size in self._array_bytes()
+        )
 
     def plan(self) -> Plan:
-        problem, shape, launches = self._problem, self._shape, []
+        return Plan(tuple(self._launches()), 1024 * self._workspace_kb)
+
+    def _array_bytes(self) -> Iterator[int]:
+        """Of the arrays of kernels/mma/backward/workspace.h. One that is not used is empty."""
+        shape, adds_mask = self._shape, self._route is _MaskRoute.ATOMIC
+        yield self._stores_terms * self._all_row_tiles * shape.terms_bytes
+        yield self._adds_queries * self._all_row_tiles * shape.rows * shape.dims[0] * 4
+        yield adds_mask * self._mask_tiles * shape.rows * shape.keys * 4
+        parts = self._splits * self._all_key_tiles if self._splits > 1 else 0
+        yield parts * shape.keys * sum(shape.dims) * 4
+
+    def _launches(self) -> Iterator[Launch]:
+        problem, shape = self._problem, self._shape
         if self._route is _MaskRoute.ATOMIC:
-            launches.append(self._small("clear_mask_sums", self._mask_tiles))
+            yield self._launch("clear_mask_sums", self._mask_tiles)
         if self._stores_terms:
             entry = "find_row_terms_and_clear" if self._adds_queries else "find_row_terms"
-            launches.append(self._small(entry, self._all_row_tiles))
+            yield self._launch(entry, self._all_row_tiles)
 
-        entry, heads = "all_gradients" if self._alone else "key_gradients", problem.kv_heads
-        launches.append(self._walk(entry, heads, self._key_tiles, shape.key_walk_bytes()))
+        entry = "all_gradients" if self._alone else "key_gradients"
+        late = self._late_heads(problem.kv_heads, self._key_tiles)
+        yield self._launch(entry, self._all_key_tiles, self._splits, shape.key_walk_bytes(), late)
+        if self._splits > 1:
+            yield self._launch("join_key_gradients", self._all_key_tiles, shape.keys // TILE)
 
         if self._adds_queries:
-            launches.append(self._small("round_query_gradient", self._all_row_tiles))
+            yield self._launch("round_query_gradient", self._all_row_tiles)
         elif not self._alone:
-            shared_bytes = shape.query_walk_bytes()
-            launches.append(
-                self._walk("query_gradient", problem.heads, self._row_tiles, shared_bytes)
+            late, shared = (
+                self._late_heads(problem.heads, self._row_tiles),
+                shape.query_walk_bytes(),
             )
+            yield self._launch("query_gradient", self._all_row_tiles, 1, shared, late)
+
         if self._route is _MaskRoute.ATOMIC:
-            launches.append(self._small("round_mask_gradient", self._mask_tiles))
+            yield self._launch("round_mask_gradient", self._mask_tiles)
         elif self._walks_mask:
-            threads, shared_bytes = shape.config["nthreads"], shape.mask_walk_bytes()
-            launches.append(self._launch("mask_gradient", threads, self._mask_tiles, shared_bytes))
-        return Plan(tuple(launches), 1024 * self._workspace_kb)
+            yield self._launch("mask_gradient", self._mask_tiles, 1, shape.mask_walk_bytes())
 
-    def _small(self, entry: str, blocks: int) -> Launch:
-        return self._launch(entry, _SMALL_THREADS, blocks)
-
-    def _walk(self, entry: str, heads: int, tiles: int, shared_bytes: int) -> Launch:
+    def _late_heads(self, heads: int, tiles: int) -> int:
         """The last two waves of a causal grid start their longest tiles first."""
-        config, heads = self._shape.config, self._problem.batch * heads
-        wave = config["occupancy"] * self._shape.device.multiprocessors
-        late_heads = min(heads, ceil_div(2 * wave, tiles)) if self._problem.causal else 0
-        return self._launch(entry, config["nthreads"], heads * tiles, shared_bytes, late_heads)
+        wanted = ceil_div(2 * self._wave, tiles) if self._problem.causal else 0
+        return min(wanted, self._problem.batch * heads)
 
     def _launch(
-        self, entry: str, threads: int, blocks: int, shared_bytes: int = 0, late_heads: int = 0
+        self, entry: str, x: int, y: int = 1, shared_bytes: int = 0, late_heads: int = 0
     ) -> Launch:
-        integers = (*self._starts_kb, int(self._route), late_heads)
+        """The kernels before and after the products are those with no shared memory."""
+        threads = self._shape.config["nthreads"] if shared_bytes else _SMALL_THREADS
+        integers = (*self._starts_kb, int(self._route), late_heads, self._splits)
         overlap = self._shape.device.sm >= 90
-        return Launch(entry, threads, (blocks, 1, 1), shared_bytes, (), integers, overlap=overlap)
+        return Launch(entry, threads, (x, y, 1), shared_bytes, integers=integers, overlap=overlap)
 
 
 def _mask_route(problem: Problem, ordered: bool) -> _MaskRoute:

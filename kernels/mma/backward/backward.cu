@@ -13,8 +13,7 @@ DEVICE void differentiate_keys(const BackwardArgs& args, const Workspace& worksp
   const KeyWalk walk(args, late_heads, kAlone);
   Pipeline<KeyWalk, kAlone> pipeline(args, workspace, walk);
   const MaskGradientSender mask_gradient(args, workspace, route);
-  KeyGradient<HEAD_DIM> key_gradient;
-  KeyGradient<V_HEAD_DIM> value_gradient;
+  KeyGradients key_gradients;
 
   NO_UNROLL for (Step step = walk.first; walk.holds(step); walk.advance(step)) {
     const StepInputs in = pipeline.wait();
@@ -32,8 +31,7 @@ DEVICE void differentiate_keys(const BackwardArgs& args, const Workspace& worksp
         weights.store();
         gpu::sync_block();
       }
-      value_gradient.add(weights, in.output_gradients, pass);
-      key_gradient.add(gradients, in.queries, pass);
+      key_gradients.add(weights, gradients, in, pass);
     }
     if (TEAM_WARPS == 1 && (kMakesQueryGradient || MASK_GRADIENT)) gpu::sync_block();
     mask_gradient.finish_step(step, in.mask);
@@ -46,8 +44,7 @@ DEVICE void differentiate_keys(const BackwardArgs& args, const Workspace& worksp
     }
   }
 
-  key_gradient.store(args, walk.first, args.key_gradient, args.key_gradient_strides, args.scale);
-  value_gradient.store(args, walk.first, args.value_gradient, args.value_gradient_strides, 1);
+  key_gradients.store(args, workspace, walk.first);
   if (!kAlone) mask_gradient.clear_skipped(walk);
 }
 
@@ -89,14 +86,14 @@ DEVICE void differentiate_mask(const BackwardArgs& args, const Workspace& worksp
 }
 
 // Every entry point takes the same integers, and `call` may use them by name.
-#define ENTRY(name, threads, blocks, call)                                                      \
-  KERNEL(threads, blocks)                                                                       \
-  name(const BackwardArgs args, unsigned query_sums_kb, unsigned mask_sums_kb, MaskRoute route, \
-       int late_heads) {                                                                        \
-    const Workspace workspace{query_sums_kb, mask_sums_kb};                                     \
-    gpu::wait_for_previous_kernel();                                                            \
-    gpu::let_next_kernel_start();                                                               \
-    call;                                                                                       \
+#define ENTRY(name, threads, blocks, call)                                     \
+  KERNEL(threads, blocks)                                                      \
+  name(const BackwardArgs args, unsigned query_sums_kb, unsigned mask_sums_kb, \
+       unsigned split_sums_kb, MaskRoute route, int late_heads, int splits) {  \
+    const Workspace workspace{query_sums_kb, mask_sums_kb, split_sums_kb};     \
+    gpu::wait_for_previous_kernel();                                           \
+    gpu::let_next_kernel_start();                                              \
+    call;                                                                      \
   }
 
 // With ONE_KERNEL, OCCUPANCY applies to the entry point for keys that fit one tile.
@@ -108,6 +105,7 @@ ENTRY(all_gradients, NTHREADS, OCCUPANCY, differentiate_keys<true>(args, workspa
 ENTRY(find_row_terms, kSmallThreads, 1, prepare_rows(args, workspace, false))
 ENTRY(key_gradients, NTHREADS, kBlocks,
       differentiate_keys<false>(args, workspace, route, late_heads))
+ENTRY(join_key_gradients, kSmallThreads, 1, join_splits(args, workspace, splits))
 
 #if ORDERED
 ENTRY(query_gradient, NTHREADS, kBlocks, differentiate_queries(args, workspace, late_heads))

@@ -66,6 +66,21 @@ DEVICE GradientRows<HEAD_DIM> query_gradient_rows(const BackwardArgs& args, cons
   return {static_cast<Element*>(args.query_gradient) + offset, strides.row, step.rows(args)};
 }
 
+template <int kDim>
+DEVICE GradientRows<kDim> rows_of_keys(const BackwardArgs& args, const Step& step, void* tensor,
+                                       const RowStrides& strides) {
+  const long long offset = step.sequence(args).key_offset(strides, step.kv_head, step.first_key);
+  return {static_cast<Element*>(tensor) + offset, strides.row, step.keys(args)};
+}
+
+DEVICE GradientRows<HEAD_DIM> key_gradient_rows(const BackwardArgs& args, const Step& step) {
+  return rows_of_keys<HEAD_DIM>(args, step, args.key_gradient, args.key_gradient_strides);
+}
+
+DEVICE GradientRows<V_HEAD_DIM> value_gradient_rows(const BackwardArgs& args, const Step& step) {
+  return rows_of_keys<V_HEAD_DIM>(args, step, args.value_gradient, args.value_gradient_strides);
+}
+
 // kRowTiles tiles of rows, by one of kWays shares of the columns.
 template <int kRowTiles, int kDim, int kWays>
 struct GradientShare {
@@ -77,11 +92,14 @@ struct GradientShare {
     }
   }
 
-  DEVICE void add_to(QuerySums& target) const {
+  template <bool kAtomically, int kAllRowTiles, int kAllColumnTiles>
+  DEVICE void send_to(StepSums<kAllRowTiles, kAllColumnTiles>& target) const {
     SumTile* const first = &target.tile[first_tile][columns.first_tile()];
     UNROLL for (int m = 0; m < kRowTiles; ++m) {
       UNROLL for (int n = 0; n < Columns::kTiles; ++n) {
-        if (n >= columns.repeated()) first[m * (kKeyDim / 16) + n].add(sums.tile[m][n]);
+        if (n < columns.repeated()) continue;
+        SumTile& tile = first[m * kAllColumnTiles + n];
+        kAtomically ? tile.add(sums.tile[m][n]) : tile.write(sums.tile[m][n]);
       }
     }
   }
@@ -91,25 +109,33 @@ struct GradientShare {
   Sums<kRowTiles, Columns::kTiles> sums;
 };
 
-// dK, or dV.
-template <int kDim>
-class KeyGradient {
+// dK, before the scale, and dV.
+class KeyGradients {
  public:
-  // Adds dS^T Q, or P^T dO, over the queries of one pass.
-  template <class Left, class Rows>
-  DEVICE void add(const Left& scores, const Rows& rows, int pass) {
-    const Rows right = rows.from_tile(pass * kPassQueryTiles, share_.columns.first_tile());
-    multiply_add<kPassQueryTiles>(share_.sums, scores, right);
+  // Adds P^T dO and dS^T Q, over the queries of one pass.
+  DEVICE void add(const RoundedWeights& weights, const RoundedGradients& gradients,
+                  const StepInputs& in, int pass) {
+    const int first = pass * kPassQueryTiles;
+    multiply_add<kPassQueryTiles>(
+        values_.sums, weights, in.output_gradients.from_tile(first, values_.columns.first_tile()));
+    multiply_add<kPassQueryTiles>(keys_.sums, gradients,
+                                  in.queries.from_tile(first, keys_.columns.first_tile()));
   }
 
-  DEVICE void store(const BackwardArgs& args, const Step& step, void* tensor,
-                    const RowStrides& strides, float factor) const {
-    const long long offset = step.sequence(args).key_offset(strides, step.kv_head, step.first_key);
-    share_.store_to({static_cast<Element*>(tensor) + offset, strides.row, step.keys(args)}, factor);
+  DEVICE void store(const BackwardArgs& args, const Workspace& workspace, const Step& step) const {
+    if (KeyWalk::is_split()) {
+      SplitSums& sums = workspace.split_sums(args, step, gpu::grid_y())[gpu::block_y()];
+      keys_.send_to<false>(sums.keys);
+      values_.send_to<false>(sums.values);
+    } else {
+      keys_.store_to(key_gradient_rows(args, step), args.scale);
+      values_.store_to(value_gradient_rows(args, step), 1);
+    }
   }
 
  private:
-  GradientShare<kKeyTiles, kDim, TEAM_WARPS> share_{first_key_tile(), {rank_in_team()}};
+  GradientShare<kKeyTiles, HEAD_DIM, TEAM_WARPS> keys_{first_key_tile(), {rank_in_team()}};
+  GradientShare<kKeyTiles, V_HEAD_DIM, TEAM_WARPS> values_{first_key_tile(), {rank_in_team()}};
 };
 
 // dQ, before the scale.
@@ -126,7 +152,7 @@ class QueryGradient {
     share_.store_to(query_gradient_rows(args, step), args.scale);
   }
 
-  DEVICE void add_to(QuerySums& sums) const { share_.add_to(sums); }
+  DEVICE void add_to(QuerySums& sums) const { share_.send_to<true>(sums); }
 
  private:
   static constexpr int kDown = query_gradient_warps_down(), kAcross = kWarps / kDown;

@@ -35,11 +35,11 @@ class MaskGradientSender {
 
   // Rows that see none of the block's keys have a gradient of 0 there.
   DEVICE void clear_skipped(const KeyWalk& walk) const {
-    if (!is_direct()) return;
-    for (Step step = walk.first; step.head < walk.end_head; ++step.head) {
+    if (!is_direct() || gpu::block_y() > 0) return;
+    Step step = walk.first;
+    for (int i = 0; i < group_size(args_); ++i, ++step.head) {
       for (step.first_row = 0; step.rows(args_) > 0; step.first_row += TILE_Q) {
-        if (!RowRange{walk.first.first_row, walk.end_row}.holds(step.first_row))
-          MaskTile{}.copy_out<true>(args_, step);
+        if (!walk.rows.holds(step.first_row)) MaskTile{}.copy_out<true>(args_, step);
       }
     }
   }

@@ -33,11 +33,19 @@ struct MaskTile {
            16 * tile_column * sizeof(MaskElement);
   }
 
+  // Whether the first row stands for all. A gradient needs every row as a place to be written.
+  DEVICE static bool is_one_row(const BackwardArgs& args) {
+    return !MASK_GRADIENT && is_padding_mask(args);
+  }
+
   DEVICE void copy_in(const BackwardArgs& args, const Step& step) const {
     const MaskStrides& strides = args.mask_strides;
     const MaskElement* source = mask_row(args, step.sequence(args), step.head, step.first_row) +
                                 step.first_key * strides.key;
-    if (mask_is_aligned(args, 16) && ends_on_a_chunk(args, step)) {
+    if (is_one_row(args)) {
+      for (int key = gpu::thread_index(); key < NBATCH_FA; key += NTHREADS)
+        (*this)(0, key) = key < step.keys(args) ? source[key * strides.key] : MaskElement{};
+    } else if (mask_is_aligned(args, 16) && ends_on_a_chunk(args, step)) {
       for_each<kChunk>(args, step, [&](int row, int key, bool exists) {
         gpu::copy_async(&(*this)(row, key), source + row * strides.row + key, exists);
       });
@@ -49,13 +57,14 @@ struct MaskTile {
   }
 
   // The biases for the tile of scores at (key_tile, query_tile), in the order of its registers.
+  template <bool kOneRow>
   DEVICE void read(float* biases, int key_tile, int query_tile) const {
-    if constexpr (!kOnAmd && sizeof(MaskElement) == 2) {
+    if constexpr (!kOneRow && !kOnAmd && sizeof(MaskElement) == 2) {
       const Operand words = load_left_down(*this, query_tile, key_tile);
       UNROLL for (int i = 0; i < kLaneValues; ++i) biases[i] = unpack<Half>(words.at, i);
     } else {
       Sums<1, 1>::for_each([&](int, int, int i, int key, int row) {
-        biases[i] = mask_bias((*this)(16 * query_tile + row, 16 * key_tile + key));
+        biases[i] = mask_bias((*this)(kOneRow ? 0 : 16 * query_tile + row, 16 * key_tile + key));
       });
     }
   }
@@ -98,7 +107,7 @@ struct MaskTile {
   template <int kRun, class Visit>
   DEVICE static void for_each(const BackwardArgs& args, const Step& step, Visit visit) {
     constexpr int kRowRuns = NBATCH_FA / kRun, kRuns = TILE_Q * kRowRuns;
-    constexpr int kUnrolled = kRun == 1 ? 2 : ceil_div(kRuns, NTHREADS);
+    constexpr int kUnrolled = kRun == 1 ? 4 : ceil_div(kRuns, NTHREADS);
     const unsigned thread = gpu::thread_index();
     NO_UNROLL for (unsigned first = 0; first < kRuns; first += kUnrolled * NTHREADS) {
       UNROLL for (int i = 0; i < kUnrolled; ++i) {

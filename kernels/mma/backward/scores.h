@@ -26,7 +26,8 @@ class ScoreGradients {
     Scores& scores = weights;
     multiply_add<kKeyDim / 16>(scores, in.keys.from_tile(key_tile, 0),
                                transposed(in.queries.from_tile(query_tile, 0)));
-    cap_and_mask(args, in.mask, pass);
+    MaskTile::is_one_row(args) ? cap_and_mask<true>(args, in.mask, pass)
+                               : cap_and_mask<false>(args, in.mask, pass);
     hide_beyond_band(step.sequence(args), step.first_key + 16 * key_tile,
                      step.first_row + 16 * query_tile);
 
@@ -52,11 +53,12 @@ class ScoreGradients {
   Scores weights, gradients;
 
  private:
+  template <bool kOneRow>
   DEVICE void cap_and_mask(const BackwardArgs& args, MaskTile mask, int pass) {
     const Scoring scoring(args);
     for_each_score_tile(pass, [&](int m, int n, int key_tile, int query_tile) {
       float biases[kLaneValues];
-      if constexpr (MASK != MASK_NONE) mask.read(biases, key_tile, query_tile);
+      if constexpr (MASK != MASK_NONE) mask.read<kOneRow>(biases, key_tile, query_tile);
       UNROLL for (int i = 0; i < kLaneValues; ++i) {
         float& score = weights.tile[m][n][i];
         if constexpr (SOFTCAP) {

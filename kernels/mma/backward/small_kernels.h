@@ -60,3 +60,24 @@ DEVICE void round_mask_sums(const BackwardArgs& args, const Workspace& workspace
     });
   });
 }
+
+// Adds up the splits of dK and dV in a fixed order. A block takes 16 keys, which y counts.
+DEVICE void join_splits(const BackwardArgs& args, const Workspace& workspace, int splits) {
+  const Turn turn(args.batch * args.kv_heads, key_tiles(args), 0);
+  const int batch = turn.head / args.kv_heads, kv_head = turn.head % args.kv_heads;
+  const Step step{batch, 0, kv_head, 0, int(turn.tile) * NBATCH_FA};
+  const SplitSums* const parts = workspace.split_sums(args, step, splits);
+  const int m = gpu::block_y();
+  for (int tile = warp_index(); tile < (kKeyDim + kValueDim) / 16; tile += kSmallWarps) {
+    const bool is_key = tile < kKeyDim / 16;
+    const int n = is_key ? tile : tile - kKeyDim / 16;
+    float total[1][kLaneValues] = {};
+    for (int split = 0; split < splits; ++split) {
+      float part[kLaneValues];
+      (is_key ? parts[split].keys.tile[m][n] : parts[split].values.tile[m][n]).read(part);
+      UNROLL for (int i = 0; i < kLaneValues; ++i) total[0][i] += part[i];
+    }
+    is_key ? key_gradient_rows(args, step).store(m, n, total, args.scale, 0)
+           : value_gradient_rows(args, step).store(m, n, total, 1, 0);
+  }
+}

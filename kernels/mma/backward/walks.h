@@ -14,6 +14,7 @@ struct Step {
   DEVICE int keys(const AttentionArgs& args) const { return sequence(args).kv_len - first_key; }
 
   int batch, head, kv_head, first_row, first_key;
+  int remaining = 0;  // steps, with this one, in a walk that counts them
 };
 
 DEVICE int group_size(const AttentionArgs& args) { return unsigned(args.heads) / args.kv_heads; }
@@ -46,7 +47,8 @@ struct Turn {
   unsigned head, tile;  // heads count through the batch
 };
 
-// For dK and dV: one tile of keys, and the rows that see it in every head of the group.
+// For dK and dV: one tile of keys, and the rows that see it in every head of the group. Where such
+// tiles are too few to fill the card, the blocks along the grid's y split those steps.
 class KeyWalk {
  public:
   static constexpr bool kMovesRows = true, kMovesKeys = false;
@@ -56,28 +58,36 @@ class KeyWalk {
     const Turn turn(args.batch * args.kv_heads, key_tiles(args), late_heads);
     const int batch = turn.head / args.kv_heads, kv_head = turn.head % args.kv_heads;
     first = {batch, kv_head * group_size(args), kv_head, 0, int(turn.tile) * NBATCH_FA};
-    end_head = first.head + group_size(args);
     kept_ = unpadded_keys(args, first).within({first.first_key, first.first_key + NBATCH_FA});
 
     const Sequence sequence = first.sequence(args);
-    RowRange rows{0, takes_all_rows ? sequence.q_len : 0};
+    rows = {0, takes_all_rows ? sequence.q_len : 0};
     if (!takes_all_rows && !kept_.empty())
       rows = sequence.rows_seeing_any(kept_.begin, kept_.end - 1);
-    first.first_row = unsigned(rows.begin) / TILE_Q * TILE_Q;
-    end_row = rows.end;
+    first.first_row = rows.begin = unsigned(rows.begin) / TILE_Q * TILE_Q;
+
+    const unsigned head_steps = ceil_div(rows.count(), TILE_Q);
+    first.remaining = group_size(args) * head_steps;
+    if (is_split() && head_steps > 0) {
+      const int share = ceil_div(first.remaining, gpu::grid_y()), skipped = share * gpu::block_y();
+      first.head += skipped / head_steps;
+      first.first_row += skipped % head_steps * TILE_Q;
+      first.remaining = lesser(first.remaining - skipped, share);
+    }
   }
 
-  DEVICE bool holds(const Step& step) const {
-    return step.head < end_head && step.first_row < end_row;
-  }
+  DEVICE static bool is_split() { return gpu::grid_y() > 1; }
+
   DEVICE void advance(Step& step) const {
+    --step.remaining;
     step.first_row += TILE_Q;
-    if (step.first_row >= end_row) step.first_row = first.first_row, ++step.head;
+    if (step.first_row >= rows.end) step.first_row = rows.begin, ++step.head;
   }
+  DEVICE bool holds(const Step& step) const { return step.remaining > 0; }
   DEVICE KeyRange kept_keys(const AttentionArgs&, const Step&) const { return kept_; }
 
   Step first;
-  int end_head, end_row;
+  RowRange rows;  // of all the splits
 
  private:
   KeyRange kept_;

@@ -44,6 +44,11 @@ struct SumTile {
       gpu::atomic_add(&runs[i / kRun][lane_index()], values + i);
     }
   }
+  DEVICE void write(const float* values) {
+    UNROLL for (int i = 0; i < kLaneValues; i += kRun) {
+      store_floats<kRun>(runs[i / kRun][lane_index()].at, values + i);
+    }
+  }
   DEVICE void read(float* values) const {
     UNROLL for (int i = 0; i < kLaneValues; i += kRun) {
       load_floats<kRun>(values + i, runs[i / kRun][lane_index()].at);
@@ -67,6 +72,12 @@ struct StepSums {
 using QuerySums = StepSums<kStepQueryTiles, kKeyDim / 16>;
 using MaskSums = StepSums<kStepKeyTiles, kStepQueryTiles>;
 
+// What one split of a KeyWalk has added up.
+struct SplitSums {
+  StepSums<kStepKeyTiles, kKeyDim / 16> keys;
+  StepSums<kStepKeyTiles, kValueDim / 16> values;
+};
+
 // Each array has an entry for every tile of a head, in the order of the gradient that it serves.
 struct Workspace {
   DEVICE TileTerms& terms(const BackwardArgs& args, const Step& step) const {
@@ -83,8 +94,13 @@ struct Workspace {
     const unsigned tile = rows * key_tiles(args) + unsigned(step.first_key) / NBATCH_FA;
     return array<MaskSums>(args, mask_sums_kb)[tile];
   }
+  DEVICE SplitSums* split_sums(const BackwardArgs& args, const Step& step, unsigned splits) const {
+    const unsigned head = step.batch * args.kv_heads + step.kv_head;
+    const unsigned tile = head * key_tiles(args) + unsigned(step.first_key) / NBATCH_FA;
+    return array<SplitSums>(args, split_sums_kb) + tile * splits;
+  }
 
-  unsigned query_sums_kb, mask_sums_kb;  // where those arrays start
+  unsigned query_sums_kb, mask_sums_kb, split_sums_kb;  // where those arrays start
 
  private:
   template <class Entry>
