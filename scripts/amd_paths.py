@@ -120,14 +120,15 @@ class _Block:
 
     @functools.cached_property
     def work(self) -> int:
-        # A store to LDS of a register that the same block has only just zeroed clears padding.
-        zeroed: set[str] = set()
+        # A store to LDS of registers that the same block has only just zeroed clears padding.
+        zeroed: set[int] = set()
         work = 0
         for instruction in self.instructions:
             name, operands = instruction.name, instruction.operands
-            zeroed.update(re.findall(r"mov_b\w+ v\[?(\d+)", f"{name} {operands}"))
+            zeroed.update(map(int, re.findall(r"mov_b\w+ v\[?(\d+)", f"{name} {operands}")))
             if name.startswith(("ds_store", "ds_write")):
-                work += re.findall(r"[va]\[?(\d+)", operands)[1] not in zeroed
+                first, last = re.findall(r"[va]\[?(\d+):?(\d*)", operands)[1]
+                work += zeroed.isdisjoint(range(int(first), int(last or first) + 1))
             else:
                 work += is_product(instruction) or bool(_WIDE_COPY.match(name))
         return work + self.barriers
