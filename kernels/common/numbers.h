@@ -21,7 +21,7 @@ CONSTEXPR int ceil_div(int size, int step) { return unsigned(size + step - 1) / 
 CONSTEXPR int round_up(int size, int step) { return ceil_div(size, step) * step; }
 
 DEVICE int lane_index() { return unsigned(gpu::thread_index()) % kWarpSize; }
-DEVICE int warp_index() { return unsigned(gpu::thread_index()) / kWarpSize; }
+DEVICE int warp_index() { return gpu::uniform(unsigned(gpu::thread_index()) / kWarpSize); }
 
 DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(Fp16 value) { return gpu::to_float(value); }

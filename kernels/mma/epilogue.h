@@ -4,6 +4,12 @@
 
 #include "mma/softmax.h"
 
+// A tile's staged rows must start in different banks. Padding does that, but on AMD's cards its few
+// bytes can cost a resident block, so there each pair of tiles is swizzled.
+CONSTEXPR bool output_is_swizzled() {
+  return on_amd() && kValueWidth % 32 == 0 && kValueDim % 32 == 0;
+}
+
 class Epilogue {
  public:
   DEVICE Epilogue(const AttentionArgs& args, const Work& work)
@@ -13,6 +19,7 @@ class Epilogue {
     gpu::wait_for_copies<0>();
     gpu::sync_block();
     normalise(output, softmax);
+    if (kTeamWarps > 1 && on_amd()) gpu::sync_block();  // the rows will overwrite the Weights
     UNROLL for (int m = 0; m < kRowTiles; ++m) {
       UNROLL for (int slice = 0; slice < kValueSlices; ++slice) {
         if (m + slice > 0) sync_writers();
@@ -29,17 +36,23 @@ class Epilogue {
 
  private:
   using Weight = Partials::Weight;
-  static constexpr int kPitch = kValueWidth + 8;  // floats; keeps a tile's rows in different banks
+  static constexpr int kPitch = kValueWidth + (output_is_swizzled() ? 0
+                                               : on_amd()           ? 4
+                                                                    : 8);  // floats
   static constexpr int kWriters = BLOCK_HEADS * kTeamWarps;  // adjacent warps with the same rows
 
   DEVICE static void sync_writers() { kWriters == 1 ? gpu::sync_warp() : gpu::sync_block(); }
 
-  // Each warp stages 16 rows of a slice. After them all come the warps' Weights.
+  // Each warp stages 16 rows of a slice. The warps' Weights come after them all or, on AMD's cards,
+  // use the same memory first.
   DEVICE static float* staged_row(int warp, int row) {
     return reinterpret_cast<float*>(gpu::shared_memory()) + (warp * 16 + row) * kPitch;
   }
+  DEVICE static int staged_column(int row, int column) {
+    return output_is_swizzled() ? column ^ (row & 7) * 4 : column;
+  }
   DEVICE static Weight& staged_weight(int rank, int tile_row) {
-    Weight* weights = reinterpret_cast<Weight*>(staged_row(kWarps, 0));
+    Weight* weights = reinterpret_cast<Weight*>(staged_row(on_amd() ? 0 : kWarps, 0));
     return weights[(warp_head() * kTeamWarps + rank) * TILE_Q + tile_row];
   }
 
@@ -89,14 +102,22 @@ class Epilogue {
   }
 
   DEVICE static void stage(Output& output, int m, int first_column) {
-    UNROLL for (int n = 0; n < kValueWidth / 16; ++n) {
-      UNROLL for (int c = 0; c < kLaneColumns; c += kAdjacentColumns) {
+    const int group = tile_group(lesser(kValueWidth, kValueDim - first_column) / 16);
+    UNROLL for (int n = 0; n < kValueWidth / 16; n += group) {
+      const auto* tiles = output.tile[m] + first_column / 16 + n;
+      // i counts the lane's columns in the group, which go to its tiles in turn.
+      UNROLL for (int i = 0; i < group * kLaneColumns; i += kAdjacentColumns) {
         // Leaving the padding out here lets the compiler drop the products that made it.
-        if (first_column + 16 * n + column_of(0, c) >= V_HEAD_DIM) continue;
-        const float* tile = output.tile[m][first_column / 16 + n];
+        if (first_column + 16 * n + output_column_of(0, i / group) * group >= V_HEAD_DIM) continue;
         UNROLL for (int r = 0; r < kLaneRows; ++r) {
-          float* target = staged_row(warp_index(), lane_row(r)) + 16 * n + column_of(row_lane(), c);
-          store_floats<kAdjacentColumns>(target, tile + register_of(r, c));
+          float* target =
+              staged_row(warp_index(), lane_row(r)) + 16 * n +
+              staged_column(lane_row(r), output_column_of(row_lane(), i / group) * group);
+          Words<kAdjacentColumns> run;
+          UNROLL for (int j = 0; j < kAdjacentColumns; ++j) {
+            run.at[j] = gpu::to_bits(tiles[(i + j) % group][register_of(r, (i + j) / group)]);
+          }
+          *reinterpret_cast<Words<kAdjacentColumns>*>(target) = run;
         }
       }
     }
@@ -111,10 +132,10 @@ class Epilogue {
       const unsigned chunk = unsigned(gpu::thread_index()) % kThreads + pass * kThreads;
       const int row = chunk / kRowChunks, head = chunk / kHeadChunks % BLOCK_HEADS;
       const int tile_row = warp_first_row() + 16 * m + row;
-      const int staged_column = chunk % kHeadChunks * kChunk, column = first_column + staged_column;
+      const int in_slice = chunk % kHeadChunks * kChunk, column = first_column + in_slice;
       if (row >= 16 || !work_.has(tile_row) || column >= V_HEAD_DIM) continue;
       float sum[kChunk];
-      team_sum(sum, head, row, staged_column);
+      team_sum(sum, head, row, in_slice);
       if constexpr (kToWorkspace) {
         store_floats<kChunk>(partials_.output(flat(head, tile_row), work_.split()) + column, sum);
       } else {
@@ -129,7 +150,11 @@ class Epilogue {
     const int first_warp = team_index() * kWriters + head * kTeamWarps;
     UNROLL for (int rank = 0; rank < kTeamWarps; ++rank) {
       float part[kChunk];
-      load_floats<kChunk>(part, staged_row(first_warp + rank, row) + column);
+      constexpr int kAdjacent = output_is_swizzled() ? 4 : kChunk;
+      UNROLL for (int i = 0; i < kChunk; i += kAdjacent) {
+        load_floats<kAdjacent>(part + i,
+                               staged_row(first_warp + rank, row) + staged_column(row, column + i));
+      }
       UNROLL for (int i = 0; i < kChunk; ++i) sum[i] = rank == 0 ? part[i] : sum[i] + part[i];
     }
   }

@@ -65,11 +65,13 @@ class MaskReader {
   DEVICE static Run gather(const AttentionArgs& args, const Sequence& sequence,
                            const MaskElement* row, int key) {
     Run run{};
+    gpu::compute_now(key);  // one run at a time, or a whole step's addresses would spill
     UNROLL for (int e = 0; e < kRun; ++e) {
       const unsigned nearest = lesser(key + e, sequence.kv_len - 1);
       const unsigned value = bits(row[nearest * args.mask_strides.key]);
       run.at[e / kPerWord] |= value << e % kPerWord * (32 / kPerWord);
     }
+    UNROLL for (unsigned& word : run.at) gpu::compute_now(word);
     return run;
   }
 

@@ -3,9 +3,12 @@
 //   kLaneRows, kLaneColumns    how many rows r and columns c of an accumulator one lane holds
 //   lane_row, column_of        the row and the column of the tile that r and c stand for
 //   register_of                the register that holds (r, c)
-//   kAdjacentColumns           how many columns in a run are adjacent in the tile and in registers
 //   kRowLanes, kRowLaneStride  how many lanes share a row, and how far apart they are
 //   Operand, load_*, as_left   a factor, from shared memory or from a rounded accumulator
+//   round_pair                 two values of an accumulator, rounded into a word
+//   tile_group, operand_of     how many adjacent tiles of V load_right reads at once, and one of
+//   them output_column_of           c of a group's tile n is its column output_column_of * group +
+//   n kAdjacentColumns           how many of a lane's columns of the output can be stored at once
 //   multiply_tiles             sum += left * right
 #pragma once
 
@@ -18,6 +21,9 @@
 #else
 #error "this architecture has no matrix instruction"
 #endif
+
+// A group of one tile may be a plain Operand.
+DEVICE Operand operand_of(Operand only, int /*n*/) { return only; }
 
 constexpr int kLaneValues = kLaneRows * kLaneColumns;
 

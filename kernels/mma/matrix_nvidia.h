@@ -16,7 +16,10 @@ DEVICE Operand load_left(Tile tile, int tile_row, int tile_column) {
   return gpu::load_matrices(tile.at(tile_row, tile_column, lane % 16, lane / 16 * 8));
 }
 
-template <class Tile>
+CONSTEXPR int tile_group(int /*tiles*/) { return 1; }
+DEVICE constexpr int output_column_of(int row_lane, int c) { return column_of(row_lane, c); }
+
+template <int kGroup, class Tile>
 DEVICE Operand load_right(Tile tile, int tile_row, int tile_column) {
   const unsigned lane = lane_index();
   return gpu::load_matrices_transposed(tile.at(tile_row, tile_column, lane % 16, lane / 16 * 8));
@@ -26,6 +29,10 @@ template <class Tile>
 DEVICE Operand load_right_transposed(Tile tile, int tile_row, int tile_column) {
   const unsigned lane = lane_index();
   return gpu::load_matrices(tile.at(tile_row, tile_column, lane / 16 * 8 + lane % 8, lane & 8));
+}
+
+DEVICE unsigned round_pair(float first, float second, Half type) {
+  return gpu::pack(first, second, type);
 }
 
 // An accumulator's layout is a left operand's already.

@@ -15,7 +15,7 @@ struct Rounded {
   DEVICE explicit Rounded(const float* values) {
     UNROLL for (int i = 0; i < kCount / 2; ++i) {
       const float first = values[2 * i], second = values[2 * i + 1];
-      const unsigned high = part[kHigh].at[i] = gpu::pack(first, second, Half{});
+      const unsigned high = part[kHigh].at[i] = round_pair(first, second, Half{});
       if constexpr (kParts == 2) {
         part[kLow].at[i] =
             gpu::pack(first - unpack<Half>(&high, 0), second - unpack<Half>(&high, 1), Half{});

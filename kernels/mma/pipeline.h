@@ -1,5 +1,9 @@
-// Streams K and V through a ring of NSTAGES slots in shared memory. A step's slices come in order,
-// K's and then V's, and while one is in use the next NSTAGES - 1 are on their way.
+// Streams K and V through a ring of slots in shared memory. A step's slices come in order, K's and
+// then V's, and while one is in use the next NSTAGES - 1 are on their way.
+//
+// Without asynchronous copies the newest of those wait in registers, so that their reads still
+// overlap a product. On AMD's cards, which have many registers and little shared memory, they all
+// do, and two slots serve any depth.
 #pragma once
 
 #include "mma/padding.h"
@@ -23,21 +27,35 @@ class Stream {
     const int rows_left = in_head ? keys_left - Slice::first_row() : 0;
     const Element* source = next_ + slice * kWidth;
     UNROLL for (int pass = 0; pass < Slice::kPasses; ++pass) {
-      if (Slice::takes_part(pass)) visit(pass, source, pass * Slice::kPassRows < rows_left);
+      if (on_amd()) {  // where a branch around a read costs more than the read (see load_or_zeros)
+        visit(pass, source, Slice::takes_part(pass) && pass * Slice::kPassRows < rows_left);
+      } else if (Slice::takes_part(pass)) {
+        visit(pass, source, pass * Slice::kPassRows < rows_left);
+      }
       source = Rows<const Element>::moved(source, Slice::kPassRows * row_bytes_);
     }
   }
 
-  DEVICE void next_step() { next_ = Rows<const Element>::moved(next_, NBATCH_FA * row_bytes_); }
+  DEVICE void next_step() {
+    next_ = Rows<const Element>::moved(next_, gpu::opaque(NBATCH_FA * row_bytes_));
+  }
 
  private:
   const Element* next_;
   long long row_bytes_;
 };
 
+CONSTEXPR int slices_ahead() {
+  if (!on_amd() || NSTAGES == 1) return NSTAGES - 1;
+  // A single step begins with no slice in use, so registers can take one more.
+  return lesser(NSTAGES - 1 + ONE_STEP, kKeySlices + kValueSlices);
+}
+CONSTEXPR int slices_in_registers() { return on_amd() ? slices_ahead() : 1; }
+CONSTEXPR int slots() { return on_amd() ? lesser(NSTAGES, 2) : NSTAGES; }
+
 class Pipeline {
  public:
-  static constexpr int kAhead = NSTAGES - 1;
+  static constexpr int kAhead = slices_ahead();
 
   DEVICE Pipeline(const AttentionArgs& args, const Work& work, const Padding& padding)
       : keys_(work.key_rows(args, args.key, args.key_strides, StagedKeys::head()), work.keys),
@@ -60,7 +78,7 @@ class Pipeline {
   template <int kCount = 0>
   DEVICE void start() {
     if constexpr (kCount < kAhead) {
-      if constexpr (kCount > 0) land<kCount - 1>();
+      if constexpr (kCount >= slices_in_registers()) land<kCount - slices_in_registers()>();
       request<kCount>(kCount);
       start<kCount + 1>();
     }
@@ -82,22 +100,22 @@ class Pipeline {
   template <class Slice, int kSlice>
   DEVICE Slice wait() {
     // This changes no value, but shows the compiler that the slot is a constant.
-    if (kSlices % NSTAGES == 0) slot_ = kSlice % NSTAGES;
+    if (kSlices % slots() == 0) slot_ = kSlice % slots();
     Slice slice{slot_memory(slot_)};
     if constexpr (kAhead == 0) {
-      gpu::sync_block();
+      gpu::sync_shared();
       request<kSlice>(slot_);
       land<kSlice>();
       gpu::wait_for_copies<0>();
       padding_.clear<(kSlice < kKeySlices)>(slice, step_key_);
       slice.publish([] {});
     } else {
-      land<kSlice + kAhead - 1>();
+      land<kSlice + kAhead - slices_in_registers()>();
       gpu::wait_for_copies<kAhead - 1>();
       padding_.clear<(kSlice < kKeySlices)>(slice, step_key_);
-      slice.publish([&] { request<kSlice + kAhead>(slot_ == 0 ? kAhead : slot_ - 1); });
+      slice.publish([&] { request<kSlice + kAhead>(slot_ == 0 ? slots() - 1 : slot_ - 1); });
     }
-    slot_ = slot_ == kAhead ? 0 : slot_ + 1;
+    slot_ = slot_ == slots() - 1 ? 0 : slot_ + 1;
     if (kSlice == kSlices - 1) step_key_ += NBATCH_FA;
     return slice;
   }
@@ -110,11 +128,12 @@ class Pipeline {
   template <int kCount>
   DEVICE void request(int slot) {
     constexpr int kSlice = kCount % kSlices;
-    if (one_step_ ? kCount < kSlices : keys_left_ > 0) {
+    // AMD's cards go on after the last key, and read zeros.
+    if (one_step_ ? kCount < kSlices : on_amd() || keys_left_ > 0) {
       if constexpr (kSlice < kKeySlices) {
-        copy(keys_, kSlice, slot);
+        copy(keys_, kSlice, slot, held<kSlice>());
       } else {
-        copy(values_, kSlice - kKeySlices, slot);
+        copy(values_, kSlice - kKeySlices, slot, held<kSlice>());
       }
     }
     gpu::commit_copies();
@@ -123,35 +142,35 @@ class Pipeline {
   }
 
   template <class Source>
-  DEVICE void copy(const Source& stream, int slice, int slot) {
+  DEVICE void copy(const Source& stream, int slice, int slot, Words<4>* chunks) {
     const typename Source::Slice target{slot_memory(slot)};
     stream.for_each_chunk(slice, keys_left_, [&](int pass, const Element* source, bool valid) {
       if constexpr (kAsyncCopies) {
         gpu::copy_async(target.landing(pass), source, valid);
       } else {
-        // The copy goes word by word: clang spills a struct that is only ever copied whole.
-        UNROLL for (unsigned& word : held_[pass].at) word = 0;
-        if (valid) {
-          const Words<4> chunk = *reinterpret_cast<const Words<4>*>(source);
-          UNROLL for (int i = 0; i < 4; ++i) held_[pass].at[i] = chunk.at[i];
-        }
+        gpu::load_or_zeros(chunks[pass], source, valid);
       }
     });
     held_slot_ = slot;
   }
 
-  // Without asynchronous copies the newest slice waits in registers, so that its reads still
-  // overlap a product. This moves it to its slot.
+  // Moves a slice from registers to its slot. On AMD's cards it is the one about to be used.
   template <int kCount>
   DEVICE void land() {
     using Slice =
         Staged<NBATCH_FA, (kCount % kSlices < kKeySlices ? kKeyWidth : kValueWidth), true>;
-    if (kAsyncCopies || held_slot_ < 0) return;
-    const Slice slice{slot_memory(held_slot_)};
+    if (kAsyncCopies || (!on_amd() && held_slot_ < 0)) return;
+    const Slice slice{slot_memory(on_amd() ? slot_ : held_slot_)};
     UNROLL for (int pass = 0; pass < Slice::kPasses; ++pass) {
-      if (Slice::takes_part(pass)) *slice.landing(pass) = held_[pass];
+      if (Slice::takes_part(pass)) *slice.landing(pass) = held<kCount>()[pass];
     }
     held_slot_ = -1;
+  }
+
+  // Each slice of a step has a variable of its own, but occupies registers only on its way.
+  template <int kCount>
+  DEVICE Words<4>* held() {
+    return held_[on_amd() ? kCount % kSlices : 0];
   }
 
   Stream<HEAD_DIM, kKeyWidth> keys_;
@@ -162,5 +181,5 @@ class Pipeline {
   bool one_step_;
   int slot_ = 0;  // the slot of the next slice to be used
   int held_slot_ = -1;
-  Words<4> held_[greater(StagedKeys::kPasses, StagedValues::kPasses)];
+  Words<4> held_[kSlices][greater(StagedKeys::kPasses, StagedValues::kPasses)];
 };

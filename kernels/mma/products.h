@@ -8,18 +8,21 @@ struct Weights {
   Factor tile[kRowTiles][kKeyTiles];
 };
 
-// Adds left * right to kTiles of the sum's tiles from `first` on. left(m, k) gives a Factor,
-// right(k, n, part) an Operand, and k runs over kDepth tiles.
+// Adds left * right to kTiles of the sum's tiles from `first` on. k runs over kDepth tiles.
+// left(m, k) gives a Factor, and right(k, n, part) the Operands of kGroup tiles from n on.
 #if DTYPE != DTYPE_FP32
-template <int kTiles, int kDepth, class Sum, class Left, class Right>
+template <int kTiles, int kDepth, int kGroup, class Sum, class Left, class Right>
 DEVICE void multiply_add(Sum& sum, int first, Left left, Right right, float /*unit*/) {
   UNROLL for (int k = 0; k < kDepth; ++k) {
     Factor rows[kRowTiles];
     UNROLL for (int m = 0; m < kRowTiles; ++m) rows[m] = left(m, k);
-    UNROLL for (int n = 0; n < kTiles; ++n) {
-      const Operand columns = right(k, n, kHigh);
-      UNROLL for (int m = 0; m < kRowTiles; ++m) {
-        multiply_tiles(sum.tile[m][first + n], rows[m].part[kHigh], columns);
+    UNROLL for (int n = 0; n < kTiles; n += kGroup) {
+      const auto group = right(k, n, kHigh);
+      UNROLL for (int i = 0; i < kGroup; ++i) {
+        const Operand columns = operand_of(group, i);
+        UNROLL for (int m = 0; m < kRowTiles; ++m) {
+          multiply_tiles(sum.tile[m][first + n + i], rows[m].part[kHigh], columns);
+        }
       }
     }
   }
@@ -27,7 +30,7 @@ DEVICE void multiply_add(Sum& sum, int first, Left left, Right right, float /*un
 #else
 // Three fp16 products make one of fp32. The matrix units truncate as they add, so each tile starts
 // from zero, takes the small terms first, and joins the sum by a rounding FMA that applies `unit`.
-template <int kTiles, int kDepth, class Sum, class Left, class Right>
+template <int kTiles, int kDepth, int kGroup, class Sum, class Left, class Right>
 DEVICE void multiply_add(Sum& sum, int first, Left left, Right right, float unit) {
   Factor rows[kRowTiles][kDepth];
   UNROLL for (int m = 0; m < kRowTiles; ++m) {
@@ -64,7 +67,7 @@ DEVICE void multiply_keys(Scores& scores, const QueryTile& query, Pipeline& pipe
   auto right = [&](int k, int n, int part) {
     return load_right_transposed(keys.rows_from(warp_first_key(), part), n, k);
   };
-  multiply_add<kKeyTiles, kWidth / 16>(scores, 0, left, right, query.unit() * keys.unit);
+  multiply_add<kKeyTiles, kWidth / 16, 1>(scores, 0, left, right, query.unit() * keys.unit);
   if constexpr (kSlice + 1 < kKeySlices) multiply_keys<kSlice + 1>(scores, query, pipeline);
 }
 
@@ -72,12 +75,13 @@ DEVICE void multiply_keys(Scores& scores, const QueryTile& query, Pipeline& pipe
 template <int kSlice = 0>
 DEVICE void multiply_values(Output& output, const Weights& weights, Pipeline& pipeline) {
   constexpr int kFirst = kSlice * kValueWidth, kWidth = lesser(kValueWidth, kValueDim - kFirst);
+  constexpr int kGroup = tile_group(kWidth / 16);
   const StagedValues values = pipeline.wait_for_values<kSlice>();
 
   auto left = [&](int m, int k) { return weights.tile[m][k]; };
   auto right = [&](int k, int n, int part) {
-    return load_right(values.rows_from(warp_first_key(), part), k, n);
+    return load_right<kGroup>(values.rows_from(warp_first_key(), part), k, n);
   };
-  multiply_add<kWidth / 16, kKeyTiles>(output, kFirst / 16, left, right, values.unit);
+  multiply_add<kWidth / 16, kKeyTiles, kGroup>(output, kFirst / 16, left, right, values.unit);
   if constexpr (kSlice + 1 < kValueSlices) multiply_values<kSlice + 1>(output, weights, pipeline);
 }

@@ -19,12 +19,19 @@ class QueryTile {
   // Call this before Pipeline::start, because groups of copies are awaited oldest first.
   DEVICE void start(const Work& work) {
     for_each_chunk(work, [&](int pass, const Element* source, bool valid) {
-      gpu::copy_async(staged_.landing(pass), source, valid);
+      if constexpr (on_amd()) {  // an immediate copy would wait for each read in turn
+        gpu::load_or_zeros(arriving_[pass], source, valid);
+      } else {
+        gpu::copy_async(staged_.landing(pass), source, valid);
+      }
     });
     gpu::commit_copies();
   }
 
   DEVICE void wait() {
+    UNROLL for (int pass = 0; pass < StagedQuery::kPasses; ++pass) {
+      if (on_amd() && StagedQuery::takes_part(pass)) *staged_.landing(pass) = arriving_[pass];
+    }
     if (!Q_IN_REGISTERS && kParts == 1) return;  // the wait for the first keys covers Q too
     gpu::wait_for_copies<Pipeline::kAhead>();
     staged_.publish([] {});
@@ -32,6 +39,7 @@ class QueryTile {
     UNROLL for (int m = 0; m < kRowTiles; ++m) {
       UNROLL for (int k = 0; k < kKeyDim / 16; ++k) held_[m][k] = load(m, k);
     }
+    if (query_borrows_slots()) gpu::sync_shared();
   }
 
   DEVICE Factor factor(int m, int k) const { return Q_IN_REGISTERS ? held_[m][k] : load(m, k); }
@@ -58,5 +66,6 @@ class QueryTile {
 
   Rows<const Element> rows_;
   StagedQuery staged_;
+  Words<4> arriving_[StagedQuery::kPasses];
   Factor held_[kRowTiles][kKeyDim / 16];
 };

@@ -10,6 +10,8 @@
 
 #include "common/numbers.h"
 
+CONSTEXPR bool on_amd() { return MATRIX >= MATRIX_GFX11; }
+
 constexpr int kWarps = NTHREADS / kWarpSize;
 constexpr int kTeams = lesser(kWarps / BLOCK_HEADS, TILE_Q / 16);
 constexpr int kTeamWarps = kWarps / BLOCK_HEADS / kTeams;

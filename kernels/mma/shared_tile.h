@@ -6,8 +6,10 @@
 template <int kWidth>
 struct SharedTile {
   // Swizzling wastes no memory, but needs rows that divide the 128 bytes of the banks or are a
-  // multiple of them. Others are padded, as are AMD's, whose transposing reads want fixed offsets.
-  static constexpr bool kSwizzled = MATRIX <= MATRIX_SM80 && (kWidth == 32 || kWidth % 64 == 0);
+  // multiple of them. Others are padded. So are all of RDNA's, where a lane reads up to 16 rows of
+  // V for one operand, and would need an address for each.
+  static constexpr bool kSwizzled =
+      (!on_amd() || MATRIX == MATRIX_CDNA) && (kWidth == 32 || kWidth % 64 == 0);
   static constexpr int kPitch = 2 * kWidth + (kSwizzled ? 0 : 16);
 
   DEVICE char* at(unsigned row, unsigned column) const {

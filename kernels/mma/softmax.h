@@ -22,7 +22,7 @@ class Softmax {
       offset[i] = finite(reference_[i]) * rate_;
       unsettled |= (top[i] - reference_[i]) * rate_ > kSlack || is_large(offset[i]);
     }
-    if (one_step_ || kAlwaysRescale || gpu::warp_any(unsettled)) {
+    if (one_step_ || gpu::warp_any(unsettled)) {
       bool large = false;
       UNROLL for (int i = 0; i < kRows; ++i) {
         raise_reference(i, row_max(top[i]), output);
@@ -39,8 +39,8 @@ class Softmax {
 
  private:
   static constexpr float kSlack = 8;  // weights up to 2^8 are safe in fp16
-  // A branch around the rescale would make gfx11's compiler keep a second copy of the output.
-  static constexpr bool kAlwaysRescale = MATRIX == MATRIX_GFX11;
+  // Not used. NVRTC lists it in the cubin, so removing it makes every tuned entry stale.
+  static constexpr bool kAlwaysRescale = false;
 
   // A row that has seen no key has only scores of -inf, which weigh 0 against any finite reference.
   DEVICE static float finite(float reference) {
@@ -75,6 +75,7 @@ class Softmax {
         sum = j == 0 ? scores(i, j) : sum + scores(i, j);
       }
       sum_[i] += sum;
+      gpu::compute_now(sum_[i]);
     }
     Weights weights;
     UNROLL for (int m = 0; m < kRowTiles; ++m) {

@@ -36,7 +36,7 @@ struct Staged {
     if constexpr (kParts == 2) {
       split(when_all_here);
     } else {
-      gpu::sync_block();
+      gpu::sync_shared();
       when_all_here();
     }
   }
@@ -86,6 +86,9 @@ using StagedQuery = Staged<TILE_Q, kKeyDim, false>;
 using StagedKeys = Staged<NBATCH_FA, kKeyWidth, true>;
 using StagedValues = Staged<NBATCH_FA, kValueWidth, true>;
 
-// Shared memory holds block_max's scratch, then Q, then the pipeline's slots.
-constexpr int kQueryOffset = kMaximaBytes, kSlotsOffset = kQueryOffset + StagedQuery::kBytes;
+// Shared memory holds block_max's scratch, then Q, then the pipeline's slots. Where the first
+// slices wait in registers, a Q that is bound for registers passes through the slots before them.
+CONSTEXPR bool query_borrows_slots() { return on_amd() && Q_IN_REGISTERS; }
+constexpr int kQueryOffset = kMaximaBytes;
+constexpr int kSlotsOffset = kQueryOffset + (query_borrows_slots() ? 0 : StagedQuery::kBytes);
 constexpr int kSlotBytes = greater(StagedKeys::kBytes, StagedValues::kBytes);

@@ -64,12 +64,12 @@ class Pipeline {
   DEVICE const Slice& next(int slice, int first_key) {
     if constexpr (kAhead == 0) {
       fetch(slice, first_key);
-      gpu::sync_block();
+      gpu::sync_shared();
     } else {
       buffer_ ^= 1;  // slower warps may still be reading the other one
     }
     stage(slice);
-    gpu::sync_block();
+    gpu::sync_shared();
     if constexpr (kAhead > 0)
       fetch((slice + kAhead) % kSlices, first_key + (slice + kAhead) / kSlices * NBATCH_FA);
     return shared_.slices[buffer_];

@@ -23,14 +23,21 @@ inline unsigned grid_z() { return emulator::place.grid[2]; }
 
 using emulator::from_bits, emulator::to_bits;
 using emulator::sync_block, emulator::sync_warp, emulator::warp_max;
+inline void sync_shared() { sync_block(); }
 
 inline int shuffle(int value, int lane) { return emulator::shuffle(value, lane); }
 inline float shuffle(float value, int lane) {
   return from_bits(emulator::shuffle(to_bits(value), lane));
 }
+inline bool warp_any(bool vote) { return warp_max(vote); }
+
+#if defined(__CUDA_ARCH__)
 inline int shuffle_xor(int value, int lanes) { return shuffle(value, thread_index() ^ lanes); }
 inline float shuffle_xor(float value, int lanes) { return shuffle(value, thread_index() ^ lanes); }
-inline bool warp_any(bool vote) { return warp_max(vote); }
+#else
+#include "amd_builtins.h"
+#include "common/arch/amd_lanes.h"
+#endif
 
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
@@ -47,6 +54,13 @@ inline float tanh(float x) { return __builtin_tanhf(x); }
 inline float flushed(float x) { return abs(x) < 0x1p-126f ? 0 * x : x; }
 inline float exp2(float x) { return flushed(__builtin_exp2f(x)); }
 inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+// Hints to the compiler
+
+inline int uniform(int value) { return value; }
+template <class T>
+void compute_now(T&) {}
+inline long long opaque(long long step) { return step; }
 
 // 16-bit values
 
@@ -71,6 +85,9 @@ inline char* shared_memory() { return emulator::place.shared; }
 inline char* anchored(char* shared) { return shared; }
 inline void prefetch(const void*) {}
 inline void store_global(void* global, Words<4> words) { *static_cast<Words<4>*>(global) = words; }
+inline void load_or_zeros(Words<4>& words, const void* global, bool valid) {
+  words = valid ? *static_cast<const Words<4>*>(global) : Words<4>{};
+}
 
 #if MATRIX == MATRIX_SM80
 using emulator::commit_copies, emulator::copy_async;
@@ -81,7 +98,7 @@ void wait_for_copies() {
 }
 #else
 inline void copy_async(void* shared, const void* global, bool valid) {
-  *static_cast<Words<4>*>(shared) = valid ? *static_cast<const Words<4>*>(global) : Words<4>{};
+  load_or_zeros(*static_cast<Words<4>*>(shared), global, valid);
 }
 inline void commit_copies() {}
 

@@ -45,10 +45,14 @@ def resident_warps(threads: int, registers: int, shared_bytes: int, device: Devi
     file, block_warps = _register_file(device), threads // device.warp_size
     blocks = min(
         file.registers // round_up(registers, file.granule) * _FILES // block_warps,
-        device.multiprocessor_shared_bytes // _occupied_shared_bytes(shared_bytes, device),
+        blocks_in_shared_memory(shared_bytes, device),
         device.multiprocessor_threads // threads,
     )
     return blocks * block_warps
+
+
+def blocks_in_shared_memory(shared_bytes: int, device: Device) -> int:
+    return device.multiprocessor_shared_bytes // _occupied_shared_bytes(shared_bytes, device)
 
 
 def _occupied_shared_bytes(shared_bytes: int, device: Device) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.problem import Variant, ceil_div, round_up
+from tuner.families.limits import blocks_in_shared_memory
 
 TILE = 16  # the side of a matrix tile
 _MAXIMA_BYTES = 128
@@ -62,16 +63,11 @@ class Shape:
 
     def shared_bytes(self, steps: int | None = None) -> int:
         """For blocks that take at most `steps` steps, and so may never reach the last slots."""
-        rows, slots = self.config["tile_q"], self.config["nstages"]
-        if steps is not None:
-            slots = min(slots, steps * sum(map(ceil_div, self.dims, self.widths)))
-        slot = self.config["nbatch_fa"] * max(map(self._row_bytes, self.widths))
-        loop = (
-            _MAXIMA_BYTES * (self.parts - 1) + rows * self._row_bytes(self.dims[0]) + slots * slot
-        )
-        weights = 8 * rows * self.team_warps if self.team_warps > 1 else 0
-        epilogue = 4 * self.warps * TILE * (self.widths[1] + 8) + weights
-        return max(loop, self.config["block_heads"] * epilogue)
+        return max(self._loop_bytes(steps), self.config["block_heads"] * self._epilogue_bytes())
+
+    def resident_blocks(self) -> int:
+        """The most for which a multiprocessor has the shared memory."""
+        return blocks_in_shared_memory(self.shared_bytes(steps=1), self.device)
 
     def least_registers(self) -> int:
         """What a thread must hold at once; the compiler will want somewhat more."""
@@ -87,11 +83,33 @@ class Shape:
         elif self.parts == 2:
             row_bytes += self.widths[0] * self.variant.element_bytes
         held = 0
-        if self.device.sm < 80:  # a slice waits in registers
+        if self.device.sm < 80:  # at least one slice waits in registers
             held = config["nbatch_fa"] * max(self.widths) * self.variant.element_bytes // self.warps
         return (rows * row_bytes + held) // (4 * lanes) + _BOOKKEEPING_REGISTERS
 
+    def _loop_bytes(self, steps: int | None) -> int:
+        """The maxima, Q and the slots of kernels/mma/staged.h."""
+        query = self.config["tile_q"] * self._row_bytes(self.dims[0])
+        slots = self.config["nstages"]
+        if amd := self.device.vendor == "amd":  # slices wait in registers
+            slots = min(slots, 2)
+        if steps is not None:
+            slots = min(slots, steps * sum(map(ceil_div, self.dims, self.widths)))
+        slot = self.config["nbatch_fa"] * max(map(self._row_bytes, self.widths))
+        if amd and self.config["q_in_registers"]:  # Q borrows the slots
+            return max(query, slots * slot)
+        return _MAXIMA_BYTES * (self.parts - 1) + query + slots * slot
+
+    def _epilogue_bytes(self) -> int:
+        """For each head: the rows and the weights of kernels/mma/epilogue.h."""
+        width = self.widths[1]
+        weights = 8 * self.config["tile_q"] * self.team_warps if self.team_warps > 1 else 0
+        if self.device.vendor == "amd":
+            padding = 4 if width % 32 or self.dims[1] % 32 else 0
+            return max(4 * self.warps * TILE * (width + padding), weights)
+        return 4 * self.warps * TILE * (width + 8) + weights
+
     def _row_bytes(self, head_width: int) -> int:
         width = self.config["block_heads"] * head_width
-        swizzled = self.device.vendor == "nvidia" and (width == 32 or width % 64 == 0)
+        swizzled = self.device.matrix_units != "wmma" and (width == 32 or width % 64 == 0)
         return self.parts * (2 * width + (0 if swizzled else 16))

@@ -25,6 +25,18 @@ DEVICE unsigned grid_z() { return gridDim.z; }
 
 DEVICE void sync_block() { __syncthreads(); }
 
+// On RDNA, __syncthreads also waits for every read of global memory that is still on its way.
+// Before gfx12 so does any barrier that the compiler can see, hence the assembly.
+DEVICE void sync_shared() {
+#if defined(__GFX12__)
+  asm volatile("s_wait_dscnt 0" ::: "memory");
+  __builtin_amdgcn_s_barrier();
+  asm volatile("" ::: "memory");
+#else
+  asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory");
+#endif
+}
+
 // A wave runs in step, so this only keeps memory accesses on their side.
 DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -32,11 +44,17 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-DEVICE float shuffle_xor(float value, int lanes) { return __shfl_xor(value, lanes, kWarpSize); }
-DEVICE int shuffle_xor(int value, int lanes) { return __shfl_xor(value, lanes, kWarpSize); }
 DEVICE float shuffle(float value, int lane) { return __shfl(value, lane, kWarpSize); }
 DEVICE int shuffle(int value, int lane) { return __shfl(value, lane, kWarpSize); }
-DEVICE bool warp_any(bool vote) { return __any(vote); }
+DEVICE bool warp_any(bool vote) {
+#if defined(__GFX9__)
+  return __builtin_amdgcn_ballot_w64(vote) != 0;
+#else
+  return __builtin_amdgcn_ballot_w32(vote) != 0;
+#endif
+}
+
+#include "common/arch/amd_lanes.h"
 
 DEVICE int warp_max(int value) {
   UNROLL for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
@@ -62,6 +80,24 @@ DEVICE float tanh(float x) { return tanhf(x); }
 DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
+// Hints to the compiler
+
+// The value is the same in every lane, so what follows from it can be left to the scalar unit.
+DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+// Pins a value between the previous such hint and the next. The compiler would otherwise hoist it
+// or put it off, and keep many more values in registers meanwhile.
+template <class T>
+DEVICE void compute_now(T& value) {
+  asm volatile("" : "+v"(value));
+}
+
+// Hides a loop's uniform step, or each address derived from a pointer would get its own counter.
+DEVICE long long opaque(long long step) {
+  asm volatile("" : "+s"(step));
+  return step;
+}
+
 // 16-bit values
 
 DEVICE float to_float(Bf16 value) { return from_bits(unsigned(value.bits) << 16); }
@@ -69,6 +105,13 @@ DEVICE float to_float(Fp16 value) { return __builtin_bit_cast(_Float16, value.bi
 
 DEVICE unsigned pack(float first, float second, Fp16) {
   using Pair = _Float16 __attribute__((ext_vector_type(2)));
+#if !defined(__GFX9__)
+  // A product can be rounded into either half of a word, where conversions need a third instruction
+  // to join them. The compiler must not see that the factor is 1.
+  float one = 1;
+  asm("" : "+s"(one));
+  first *= one, second *= one;
+#endif
   return __builtin_bit_cast(unsigned, Pair{_Float16(first), _Float16(second)});
 }
 
@@ -98,13 +141,25 @@ DEVICE void prefetch(const void*) {}
 
 DEVICE void store_global(void* global, Words<4> words) { *static_cast<Words<4>*>(global) = words; }
 
-// These cards have no asynchronous copy of this width, so it is immediate.
-DEVICE void copy_async(void* shared, const void* global, bool valid) {
+// A wave counts its reads and waits for them in order. After a branch around a read the compiler no
+// longer knows the count, and waits for them all. So what is not valid is read from these zeros.
+static __device__ const Words<4> kZeros = {};
+
+DEVICE void load_or_zeros(Words<4>& words, const void* global, bool valid) {
   using Chunk = unsigned __attribute__((ext_vector_type(4), may_alias));
-  *static_cast<Chunk*>(shared) = valid ? *static_cast<const Chunk*>(global) : Chunk{};
+  using InGlobalMemory = const Chunk __attribute__((address_space(1)))*;
+  const Chunk chunk = *(valid ? (InGlobalMemory)global : (InGlobalMemory)&kZeros);
+  // This goes word by word, because clang spills a struct that is only ever copied whole.
+  UNROLL for (int i = 0; i < 4; ++i) words.at[i] = chunk[i];
 }
 
-DEVICE void commit_copies() {}
+// These cards have no asynchronous copy of this width, so it is immediate.
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  load_or_zeros(*static_cast<Words<4>*>(shared), global, valid);
+}
+
+// The compiler would otherwise move a read down to where its value is first used.
+DEVICE void commit_copies() { asm volatile("" ::: "memory"); }
 
 template <int kPending>
 DEVICE void wait_for_copies() {}

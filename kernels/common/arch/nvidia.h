@@ -21,6 +21,7 @@ DEVICE unsigned grid_y() { return gridDim.y; }
 DEVICE unsigned grid_z() { return gridDim.z; }
 
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_shared() { __syncthreads(); }  // promises no order for global memory
 DEVICE void sync_warp() { __syncwarp(); }
 
 // The whole warp must call these together.
@@ -71,6 +72,13 @@ DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Hints that only AMD's compiler needs; amd.h says why.
+
+DEVICE int uniform(int value) { return value; }
+template <class T>
+DEVICE void compute_now(T&) {}
+DEVICE long long opaque(long long step) { return step; }
 
 // 16-bit values. The last argument of `pack` only names the type; it rounds to nearest.
 
@@ -145,6 +153,15 @@ DEVICE void atomic_add(Vector<float, kSize>* global, const float* values) {
     UNROLL for (int i = 0; i < kSize; ++i) {
       asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global->at + i), "f"(values[i]));
     }
+  }
+}
+
+// Reads 16 aligned bytes; unless `valid` it gives zeros, and `global` may point anywhere.
+DEVICE void load_or_zeros(Words<4>& words, const void* global, bool valid) {
+  UNROLL for (unsigned& word : words.at) word = 0;
+  if (valid) {
+    const Words<4> chunk = *static_cast<const Words<4>*>(global);
+    UNROLL for (int i = 0; i < 4; ++i) words.at[i] = chunk.at[i];
   }
 }
 
