@@ -25,6 +25,7 @@ PROBLEMS = {
     "encoder": Problem(8, 12, 512, 64, mask="bool", mask_shape="b11k"),
     "prefill": Problem(1, 32, 2048, 128, kv_heads=8, dtype="bf16", causal=True),
     "wide": Problem(1, 8, 2048, 256, causal=True, softcap=50.0),
+    "biased": Problem(1, 8, 2048, 128, dtype="bf16", mask="bias", softcap=50.0),
     "decode": Problem(1, 32, 1, 128, kv_heads=8, kv_len=8192),
     "fp32": Problem(8, 8, 512, 64, dtype="fp32"),
 }

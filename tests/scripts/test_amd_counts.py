@@ -123,6 +123,18 @@ def test_the_real_compiler_s_step_holds_each_product_once():
         assert 0 < result["vector_registers"] <= 512
 
 
+def test_prefill_s_defaults_read_v_in_wide_accesses_and_leave_cdna_two_waves():
+    rdna, cdna = counts_of("gfx1151", "gfx942", "--shape=prefill")
+    assert rdna["lds_a_unit"] <= 3.5 and cdna["lds_a_unit"] <= 1.2
+    assert cdna["waves_a_simd"] >= 2
+
+
+def test_the_chess_shape_makes_one_trip_to_memory_and_has_a_lean_start():
+    published, lean, *_ = counts_of("gfx1151", "--shape=chess", "--all-starts")
+    assert published["trips_to_memory"] == lean["trips_to_memory"] == 1
+    assert lean["lds_a_unit"] <= 7 and lean["vector_a_unit"] <= 30
+
+
 def test_simt_s_inner_loops_are_counted_at_every_turn():
     (result,) = counts_of("gfx1030", "--shape=fp32")
     config = result["config"]

@@ -1,5 +1,7 @@
 """The mma family: one CUDA/HIP source over each architecture's 16-bit matrix instruction."""
 
+from collections.abc import Iterator
+
 from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
@@ -11,7 +13,6 @@ from tuner.families.mma_shape import TILE, Shape
 from tuner.families.splits import choose_splits, with_merge
 
 _MAX_GRID_Z = 65535
-_RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
 _SWITCH = (False, True)
 
 
@@ -53,11 +54,16 @@ class Mma(Family):
             return "heads in one block would share a scale, which costs fp32 its accuracy"
         if reason := too_much_shared(shape.shared_bytes(), device.shared_bytes):
             return reason
-        reserved = _RESERVED_SHARED_BYTES if device.sm >= 80 else 0
-        resident_bytes = blocks * (shape.shared_bytes(steps=1) + reserved)
-        if device.vendor == "nvidia" and resident_bytes > device.multiprocessor_shared_bytes:
+        if device.vendor == "nvidia" and blocks > shape.resident_blocks():
             return f"a multiprocessor has too little shared memory for occupancy {blocks}"
         return overcrowded(config, shape.least_registers(), device)
+
+    def configs(self, problem: Problem, variant: Variant, device: Device) -> Iterator[Config]:
+        # On AMD's cards too, an occupancy that shared memory denies only costs registers. It is not
+        # refused there, because lookup files of release 0.1 may hold one.
+        for config in super().configs(problem, variant, device):
+            if config["occupancy"] <= Shape(variant, config, device).resident_blocks():
+                yield config
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
         group = problem.heads // problem.kv_heads
