@@ -179,7 +179,8 @@ def test_record_counts_each_call_once_and_changes_nothing(tuned, device, tmp_pat
         sdpa(*(tensor.double() for tensor in tensors))
     tuner.attention(*tensors)
     padded = SHAPE.replace("19", "24") + ",kv_heads=2,mask=bool,mask_shape=b11k"
-    expected = [f"{SHAPE},weight=5", padded, f"{SHAPE},window_left=5,window_right=0"]
+    expected = [f"{SHAPE},weight=5", f"{SHAPE},operation=backward", padded]
+    expected.append(f"{SHAPE},window_left=5,window_right=0")
     assert read_workload(tmp_path / "new" / "shapes.csv") == list(map(parse_shape, expected))
 
 

@@ -1,12 +1,16 @@
 """Asks the runtime itself what it serves, so that a benchmark times just that."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch.nn.attention import SDPBackend
 
 from tuner.core.config import Config
 from tuner.measuring.messages import RuntimeChoice
+from tuner.operations.backward.pytorch import needing_gradients
 from tuner.operations.forward.baselines import FLASH, needs_flash
 from tuner.operations.inputs import Inputs
 from tuner.operations.outside import PYTORCH
@@ -21,8 +25,10 @@ _BACK_ENDS = {
 
 
 def served(inputs: Inputs, kernel: str | None) -> RuntimeChoice:
-    problem = inputs.problem
-    with warnings.catch_warnings(record=True) as caught:
+    problem, is_backward = inputs.problem, inputs.problem.operation == "backward"
+    if is_backward:
+        inputs = replace(needing_gradients(inputs), further={})
+    with warnings.catch_warnings(record=True) as caught, _as_in_training(problem.deterministic):
         warnings.simplefilter("always", RuntimeWarning)
         found = explain(
             *inputs.usual,
@@ -34,6 +40,7 @@ def served(inputs: Inputs, kernel: str | None) -> RuntimeChoice:
             kernel=kernel,
             **inputs.further,
         )
+    found = (found.backward if is_backward else None) or found
     config = found.config
     if found.kernel == PYTORCH.name and found.source == "untuned":
         config = _pytorchs_choice(inputs)
@@ -41,6 +48,17 @@ def served(inputs: Inputs, kernel: str | None) -> RuntimeChoice:
     named = found.kernel != PYTORCH.name or bool(config)
     said = tuple(str(w.message) for w in caught if w.category is RuntimeWarning)
     return RuntimeChoice(candidate if named else None, found.source, found.reason, said)
+
+
+@contextlib.contextmanager
+def _as_in_training(deterministic: bool) -> Iterator[None]:
+    # The public function would import Inductor, to tell it too.
+    torch._C._set_deterministic_algorithms(deterministic)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
 
 
 def _pytorchs_choice(inputs: Inputs) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
 import torch
@@ -90,7 +90,7 @@ class Call:
                 "the kernels take plain dense tensors, not nested, sparse, lazy or subclassed ones"
             )
         if self.options.tensors:
-            return "the scale or the cap needs gradients, and the kernels have no backward pass"
+            return "the scale or the cap needs gradients, which the kernels do not compute"
         if self.query.device.type not in ("cpu", "cuda"):
             return f"no kernel runs on {self.query.device.type} tensors"
         if self.query.dtype not in _DTYPE_NAMES:
@@ -115,7 +115,7 @@ class Call:
         query, key, value, mask = self.folded()
         batch, heads, q_len, head_dim = query.shape
         _, kv_heads, kv_len, v_head_dim = value.shape
-        options = self.options
+        options, scores = self.options, (batch, heads, q_len, kv_len)
         left, right = options.window or (None, None)
         rows = query if q_len > 1 else key
         problem = Problem(
@@ -124,7 +124,7 @@ class Call:
             causal=options.is_causal,
             align=options.align,
             mask="none" if mask is None else "bool" if mask.dtype == torch.bool else "bias",
-            mask_shape="bhqk" if mask is None else _mask_shape(mask, (batch, heads, q_len, kv_len)),
+            mask_shape="bhqk" if mask is None else _mask_shape(mask, scores, mask.stride()),
             window_left=left,
             window_right=right,
             softcap=None if options.softcap is None else float(options.softcap),
@@ -137,6 +137,13 @@ class Call:
         """For a call that is no `Problem`."""
         dtype = str(self.query.dtype).removeprefix("torch.")
         return f"{'nested tensors' if self.nested else self._shapes}, {dtype}"
+
+    def problems(self, inputs: Inputs) -> list[Problem]:
+        """That of its `inputs`, and its backward pass if it needs gradients."""
+        if not self.needs_gradient:
+            return [inputs.problem]
+        learnt_mask = self.mask is not None and self.mask.requires_grad
+        return [inputs.problem, backward_problem(inputs, learnt_mask)]
 
     def folded(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The tensors with four dimensions each, and every broadcast but the mask's spelt out."""
@@ -224,6 +231,18 @@ class Call:
                 )
 
 
+def backward_problem(forward: Inputs, mask_gradient: bool) -> Problem:
+    problem, mask = forward.problem, forward.mask
+    if mask is not None and mask_gradient:
+        # An expanded mask is read as a broadcast one, but each element has a gradient of its own.
+        scores = (problem.batch, problem.heads, problem.q_len, problem.kv_len)
+        problem = replace(problem, mask_shape=_mask_shape(mask, scores, strides=(1, 1, 1, 1)))
+    ordered = torch.are_deterministic_algorithms_enabled()
+    return replace(
+        problem, operation="backward", mask_gradient=mask_gradient, deterministic=ordered
+    )
+
+
 def _heads(tensor: Tensor) -> int:
     return tensor.shape[-3] if tensor.ndim > 2 else 1
 
@@ -246,10 +265,10 @@ def _fold(tensor: Tensor, batches: list[int], heads: int) -> Tensor:
     return (tensor if tensor.shape == shape else tensor.expand(shape)).flatten(0, -4)
 
 
-def _mask_shape(mask: Tensor, scores: tuple[int, ...]) -> str:
+def _mask_shape(mask: Tensor, scores: tuple[int, ...], strides: tuple[int, ...]) -> str:
     batch, head, row, key = (
         full > 1 and (size == 1 or stride == 0)
-        for full, size, stride in zip(scores, mask.shape, mask.stride(), strict=True)
+        for full, size, stride in zip(scores, mask.shape, strides, strict=True)
     )
     # With one head or one query, a padding mask still goes by its usual name.
     head, row = head or (row and scores[1] == 1), row or (head and scores[2] == 1)

@@ -10,10 +10,11 @@ from typing import Any
 from tuner.core import forks
 from tuner.core.device import Device
 from tuner.core.text import expanded, printable
-from tuner.families import NAMES, built_in
+from tuner.families import BACKWARD_NAMES, NAMES, built_in
 from tuner.families.family import Family
 from tuner.families.user import read_kernel
 from tuner.runtime.errors import require_path
+from tuner.store.cache import cache_key
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
 
@@ -49,9 +50,9 @@ def use(*paths: str | os.PathLike[str]) -> None:
         refresh()
 
 
-def family_names() -> tuple[str, ...]:
-    """Every family that a lookup entry or `kernel=` may name, in the order of preference."""
-    return (*NAMES, *_kernels)
+def family_names(operation: str = "forward") -> tuple[str, ...]:
+    """Every family that a lookup entry may name, in the order of preference."""
+    return BACKWARD_NAMES if operation == "backward" else (*NAMES, *_kernels)
 
 
 def family(name: str) -> Family:
@@ -84,6 +85,12 @@ def refresh() -> None:
         _stamps = stamps
     for complaint in complaints:
         warn_once(f"{complaint}. Going on without that file")
+
+
+def files_key() -> str:
+    """It changes whenever a lookup file does."""
+    refresh()
+    return cache_key(_stamps)
 
 
 def remember(signature: object, route: Callable[..., Any]) -> None:

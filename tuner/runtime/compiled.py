@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 import tuner.runtime.operators  # noqa: F401 - it defines `torch.ops.attention_tuner`
-from tuner.runtime import back_ends, modes
+from tuner.runtime import back_ends, catalog, modes
 from tuner.runtime.call import Call, Result
 from tuner.runtime.fallback import by_pytorch
 from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.selection import require_kernel_name
 from tuner.runtime.serving import serve
+from tuner.runtime.tensors import PLAIN_TYPES
 
 
 def traced(
@@ -29,16 +30,17 @@ def traced(
     options = call.options
     if options.dropout_p or call.nested or call.needs_gradient or modes.mapping():
         require_kernel_name(options.kernel)
+        if _may_train_through_kernels(call):
+            arguments = (_lookups(), query, key, value, mask, *pack(options))
+            output, lse = torch.ops.attention_tuner.trained_attention(*arguments)
+            return (output, lse) if options.return_lse else output
         with torch.autocast(query.device.type, enabled=False):
             return by_pytorch(call)
     # A scale or a cap that is known only at run time travels with the further tensors.
     numbers = {"scale": options.scale, "softcap": options.softcap}
     others = {**further, **{name: n for name, n in numbers.items() if isinstance(n, Tensor)}}
     scale, softcap = (None if name in others else n for name, n in numbers.items())
-    arguments = (
-        *(query, key, value, mask, options.is_causal, scale, options.enable_gqa, options.align),
-        *(*(options.window or (None, None)), softcap, options.return_lse, options.kernel),
-    )
+    arguments = (query, key, value, mask, *pack(options._replace(scale=scale, softcap=softcap)))
     block = _compiled_block()
     if others or block is not None:
         extensions = (block, " ".join(others), list(others.values()))
@@ -51,20 +53,20 @@ def traced(
 def run(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
-    options, further, block = _unpack(*arguments)
+    options, further, block = unpack(*arguments)
     with modes.without_autocast():
         if block is None:
             result = serve(query, key, value, mask, options, False, **further)
         else:
             with back_ends.limited_to(block.split()):
                 result = serve(query, key, value, mask, options, False, **further)
-    return _as_described(result, query)
+    return as_described(result, query)
 
 
 def describe(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
-    options, _, _ = _unpack(*arguments)
+    options, _, _ = unpack(*arguments)
     outer = Call(query, key, value, mask, options).outer_shape
     q_len, width = query.shape[-2], value.shape[-1]
     if _heads_inside(query, len(outer) + 2):
@@ -86,16 +88,24 @@ def retrace(
     *arguments: Any,
 ) -> tuple[Tensor, Tensor]:
     """ONNX has no such operator and it has no gradient, so for those it becomes PyTorch's own."""
-    options, further, _ = _unpack(*arguments)
+    options, further, _ = unpack(*arguments)
     call = Call(query, key, value, mask, options, further)
     if modes.exporting_onnx() or call.needs_gradient:
         with modes.without_autocast():
-            return _as_described(by_pytorch(call), query)
+            return as_described(by_pytorch(call), query)
     with torch._C._AutoDispatchBelowAutograd():
         return operator(query, key, value, mask, *arguments)
 
 
-def _unpack(
+def pack(options: Options) -> tuple[Any, ...]:
+    """As the operators take them, after the tensors."""
+    return (
+        *(options.is_causal, options.scale, options.enable_gqa, options.align),
+        *(*(options.window or (None, None)), options.softcap, options.return_lse, options.kernel),
+    )
+
+
+def unpack(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
@@ -118,18 +128,35 @@ def _unpack(
     return options, further, block
 
 
-def _as_described(result: Result, query: Tensor) -> tuple[Tensor, Tensor]:
+def as_described(result: Result, query: Tensor) -> tuple[Tensor, Tensor]:
     """The compiler has planned on the strides that `describe` promised, whoever served."""
     if isinstance(result, Tensor):
         result = result, query.new_empty(0, dtype=torch.float32)
     output, lse = result
-    if not _heads_inside(query, output.ndim):
-        return output.contiguous(), lse.contiguous()
-    return output.transpose(1, 2).contiguous().transpose(1, 2), lse.contiguous()
+    return laid_out(output, query), lse.contiguous()
+
+
+def laid_out(rows: Tensor, query: Tensor) -> Tensor:
+    if not _heads_inside(query, rows.ndim):
+        return rows.contiguous()
+    return rows.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _heads_inside(query: Tensor, output_rank: int) -> bool:
     return query.ndim == output_rank == 4 and query.stride(1) < query.stride(2)
+
+
+def _may_train_through_kernels(call: Call) -> bool:
+    """An exported program has PyTorch's attention, and so its gradients wherever it is loaded."""
+    options = call.options
+    if options.dropout_p or options.tensors or call.further or call.nested or modes.mapping():
+        return False
+    compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return compiling and all(type(tensor) in PLAIN_TYPES for tensor in call.tensors)
+
+
+def _lookups() -> str:
+    return catalog.files_key()
 
 
 def _compiled_block() -> str | None:
@@ -154,5 +181,6 @@ def _open_block() -> str | None:
     return " ".join(back_ends.enabled()) if is_open else None
 
 
-# Dynamo runs it and does not trace it. `assume_constant_result` does this too, but imports dynamo.
+# Dynamo runs these and does not trace them. So would `assume_constant_result`, which imports it.
 _open_block._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_lookups._dynamo_marked_constant = True  # type: ignore[attr-defined]

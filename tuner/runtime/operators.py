@@ -31,6 +31,11 @@ def _compiled() -> Any:
     return importlib.import_module("tuner.runtime.compiled")
 
 
+@functools.cache
+def _training() -> Any:
+    return importlib.import_module("tuner.runtime.compiled_training")
+
+
 def _define(name: str, arguments: str) -> None:
     tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
     _LIBRARY.define(f"{name}({arguments}) -> (Tensor, Tensor)", tags=tags)
@@ -42,5 +47,17 @@ def _define(name: str, arguments: str) -> None:
     register(lambda *values: _compiled().retrace(operator, *values))
 
 
+def _define_training() -> None:
+    """These two are only ever compiled, and no exported program has them."""
+    name = _LIBRARY.define(f"trained_attention(str lookups, {_ARGUMENTS}) -> (Tensor, Tensor)")
+    _LIBRARY.impl(name, lambda *values: _training().open_up(*values), "CompositeImplicitAutograd")
+    saved = "Tensor output, Tensor lse, Tensor output_gradient, Tensor? lse_gradient"
+    schema = f"attention_backward({saved}, bool mask_gradient, {_ARGUMENTS}) -> Tensor[]"
+    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(name, lambda *v: _training().run_backward(*v), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, lambda *v: _training().describe_backward(*v), "Meta")
+
+
+_define_training()
 for _name, _arguments in _OPERATORS.items():
     _define(_name, _arguments)

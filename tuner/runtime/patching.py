@@ -97,15 +97,14 @@ def _stand_in(
 ) -> Any:
     options = Options(dropout_p, is_causal, scale, enable_gqa)
     if modes.is_ordinary(query, key, value, attn_mask) and not _thread.in_multihead:
-        tensors = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
         try:
-            # Training stays exactly as it was, down to the random numbers that dropout draws.
-            if _users["patch"] and not (dropout_p or modes.needs_gradient(tensors)):
+            # A call with dropout stays exactly as it was, down to the random numbers that it draws.
+            if _users["patch"] and not dropout_p:
                 return serve(query, key, value, attn_mask, options, pytorch_layout=True)
             _count(call := Call.parse(query, key, value, attn_mask, options))
             if tally.watching and _users["patch"]:
                 inputs = None if call.refusal() else call.inputs()
-                tally.note(served(call, inputs, select(call, inputs)))
+                tally.note(*served(call, inputs, select(call, inputs)))
         except ImpossibleCall:
             raise
         except UsageError:
@@ -131,4 +130,4 @@ def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
 
 def _count(call: Call) -> None:
     if tally.active and not call.refusal():
-        tally.count(call.inputs().problem)
+        tally.count(*call.problems(call.inputs()))

@@ -32,11 +32,15 @@ def preload(workload: str | os.PathLike[str]) -> None:
     backend = open_backend(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
     catalog.refresh()
     recipes: list[Recipe] = []
-    for row in read_workload(require_path("workload", workload), on_cpu=not on_gpu):
-        for variant in dict.fromkeys((row.problem.variant(), row.problem.variant(fp32_bias=True))):
-            recipes += _tuned(row.problem, variant, backend.device)
-            for name in catalog.family_names():
-                recipes += _defaults(catalog.family(name), row.problem, variant, backend.device)
+    problems = [
+        row.problem for row in read_workload(require_path("workload", workload), not on_gpu)
+    ]
+    problems += [replace(problem, operation="forward") for problem in problems]
+    for problem in dict.fromkeys(problems):
+        for variant in dict.fromkeys((problem.variant(), problem.variant(fp32_bias=True))):
+            recipes += _tuned(problem, variant, backend.device)
+            for name in catalog.family_names(problem.operation):
+                recipes += _defaults(catalog.family(name), problem, variant, backend.device)
     loading.load(backend, recipes)
 
 
@@ -45,10 +49,11 @@ def _tuned(problem: Problem, variant: Variant, device: Device) -> Iterator[Recip
         # Causal or not is one kind here, since a decoding step is both.
         return problem.variant(), problem.window_left, problem.window_right
 
+    names = catalog.family_names(problem.operation)
     entries = (entry for file in catalog.tiers(device).files for entry in file.lookup.entries)
     for entry in entries:
         ours = entry.own if entry.kernel == "torch" else entry
-        if ours and ours.kernel in catalog.family_names() and kind(entry.problem) == kind(problem):
+        if ours and ours.kernel in names and kind(entry.problem) == kind(problem):
             family = catalog.family(ours.kernel)
             config = family.resolve(ours.config, entry.problem, device, variant)
             if isinstance(config, Config):

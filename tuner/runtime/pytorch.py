@@ -2,16 +2,21 @@
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from tuner.core.config import Config
 from tuner.jit.kernel import Attend
 from tuner.operations import operation_of
-from tuner.operations.forward.baselines import FLASH, needs_flash
+from tuner.operations.forward import FORWARD
+from tuner.operations.forward.baselines import FLASH, PyTorchForward, needs_flash
+from tuner.operations.forward.pytorch import fused
 from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs
+from tuner.operations.outside import PYTORCH
 from tuner.runtime import back_ends, fallback, modes
 from tuner.runtime.call import Call
 from tuner.store.tiers import Match
@@ -56,10 +61,35 @@ def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
     # A dense mask is affordable for each tuned size, but not for every size that is near one.
     if match.source != "exact" or (attend := kernel.bind(inputs)) is None:
         return None
-    key = (name, problem, inputs.scale, inputs.query.device)
+    key = (name, problem, inputs.scale, inputs.query.device, call.needs_gradient)
     if modes.capturing(inputs.query.device):  # a mask made now is filled only by this graph
         return _with_band.get(key)
     return _with_band.setdefault(key, attend)
+
+
+def with_lse(back_end: str, inputs: Inputs) -> Callable[..., Any] | None:
+    """The back end as a forward pass for our backward one, which needs the log-sum-exp too.
+
+    Back ends differ on a row that sees no key, and ROCm's on the logarithm's base, so those calls
+    are left to our own forward kernels.
+    """
+    problem = inputs.problem
+    first, last = problem.band
+    plain_band = first <= 1 - problem.q_len and (last == 0 or last >= problem.kv_len - 1)
+    kernel = FORWARD.baseline(PYTORCH.name, Config(backend=back_end))
+    if not plain_band or problem.mask != "none" or torch.version.hip or kernel is None:
+        return None
+    diagonal = cast(PyTorchForward, kernel).diagonal(problem, inputs.query.is_cuda)
+    if diagonal and last == 0:
+        return None
+    if (attend := fused(back_end, inputs, diagonal, results=slice(2))) is None:
+        return None
+
+    def both(*tensors: Any) -> tuple[Tensor, Tensor]:
+        output, lse = attend(*tensors)  # one back end pads the second, and one gives it a last 1
+        return output, lse.flatten(2)[..., : problem.q_len].contiguous()
+
+    return both
 
 
 def output_strides(call: Call) -> tuple[int, ...]:

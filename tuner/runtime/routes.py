@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from tuner.families.user import UserKernel
-from tuner.jit.kernel import Attend, Kernel
+from tuner.jit.kernel import Kernel
 from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs
 from tuner.runtime import modes
 from tuner.runtime.call import Call, Result
 from tuner.runtime.errors import refusing_as_ours
 from tuner.runtime.fallback import by_pytorch
+from tuner.runtime.gradients import Differentiable
+from tuner.runtime.selection import Selection
 from tuner.runtime.tensors import is_plain
 
 Route = Callable[..., Result]  # takes query, key, value, mask and any further tensors
@@ -21,21 +23,28 @@ Route = Callable[..., Result]  # takes query, key, value, mask and any further t
 _by_pytorch = refusing_as_ours(by_pytorch)
 
 
-def route_for(call: Call, inputs: Inputs | None, server: Kernel | Attend | None) -> Route:
-    options = call.options
+def route_for(call: Call, inputs: Inputs | None, selection: Selection) -> Route:
+    options, server = call.options, selection.server
     if inputs is None or server is None:
         similar = _calls_like(call)
         if any(map(_misleads_pytorch, call.tensors)):
             return lambda *tensors: _by_pytorch(similar(*map(_sound, tensors)))
         return lambda *tensors: _by_pytorch(similar(*tensors))
-    route = (
-        _kernel_route(server, inputs, options.return_lse) if isinstance(server, Kernel) else server
+    return_lse = options.return_lse or selection.differentiates
+    route: Route = (
+        _kernel_route(server, inputs, return_lse) if isinstance(server, Kernel) else server
     )
+    if selection.differentiates:
+        route = Differentiable(route, options)
     if not (inputs.query is call.query and inputs.key is call.key and inputs.value is call.value):
-        return _folding(route, call)
+        return folding(route, call)
     # Beside four-dimensional rows a mask only gains leading ones, and our kernels take its address.
     built_in = isinstance(server, Kernel) and not isinstance(server.family, UserKernel)
-    if inputs.mask is None or inputs.mask is call.mask or built_in:
+    if (
+        inputs.mask is None
+        or inputs.mask is call.mask
+        or (built_in and not selection.differentiates)
+    ):
         return route
     mask_shape = inputs.mask.shape
     return lambda query, key, value, mask: route(query, key, value, mask.view(mask_shape))
@@ -85,17 +94,17 @@ def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
     return route
 
 
-def _folding(route: Route, like: Call) -> Route:
+def folding(route: Route, like: Call) -> Route:
     """Wraps a route that wants four dimensions and no broadcast."""
     options, rows = like.options, (*like.outer_shape, like.query.shape[-2])
 
-    def folding(query: Tensor, key: Tensor, value: Tensor, mask: Any, *further: Tensor) -> Result:
+    def folded(query: Tensor, key: Tensor, value: Tensor, mask: Any, *further: Tensor) -> Result:
         result = route(*Call(query, key, value, mask, options).folded(), *further)
         if isinstance(result, Tensor):
             return result.view(*rows, -1)
         return result[0].view(*rows, -1), result[1].view(rows)
 
-    return folding
+    return folded
 
 
 def _misleads_pytorch(tensor: Tensor) -> bool:

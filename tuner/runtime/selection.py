@@ -11,6 +11,7 @@ from tuner.core.device import Device
 from tuner.core.errors import unknown
 from tuner.core.problem import Problem, Variant
 from tuner.core.text import printable
+from tuner.families import backward_name
 from tuner.families.family import Family, likeliest_first
 from tuner.jit.kernel import Attend, Kernel
 from tuner.operations.inputs import Inputs
@@ -21,10 +22,6 @@ from tuner.runtime.loading import Recipe
 from tuner.store.lookup import Choice
 from tuner.store.tiers import Match
 
-_NEEDS_GRADIENT = (
-    "the call needs gradients, and the kernels have no backward pass; "
-    "for inference, run under torch.no_grad()"
-)
 _ONLY_MATH = (
     "only PyTorch's math back end is enabled, as in sdpa_kernel(SDPBackend.MATH), so that serves; "
     'pass kernel="own" for one of ours'
@@ -43,6 +40,7 @@ class Explanation:
     config: dict[str, object]
     source: str  # exact, nearest, related, untuned, default or unsupported
     reason: str
+    backward: "Explanation | None" = None  # the same of its backward pass, if it needs gradients
 
 
 Account = tuple[str, str]  # an explanation's source and reason
@@ -56,14 +54,22 @@ class Selection:
     back_end: str | None = None  # PyTorch's, where an entry or the application chose it
     lasting: bool = True  # whether equal calls may reuse it
     tuning_command: Callable[[], str | None] = lambda: None  # if PyTorch serves for want of tuning
+    # Where the call needs gradients. If it is ours, `server` gives the log-sum-exp too.
+    backward: "Selection | None" = None
+
+    @property
+    def differentiates(self) -> bool:
+        """Whether a kernel of ours computes the call's gradients."""
+        return self.backward is not None and isinstance(self.backward.server, Kernel)
 
     def explanation(self) -> Explanation:
         source, reason = self.account()
         reason = printable(reason)  # it quotes lookup files and their paths
+        backward = self.backward.explanation() if self.backward else None
         if isinstance(kernel := self.server, Kernel):
-            return Explanation(kernel.family.name, dict(kernel.config), source, reason)
+            return Explanation(kernel.family.name, dict(kernel.config), source, reason, backward)
         config: dict[str, object] = {"backend": self.back_end} if self.back_end else {}
-        return Explanation("torch", config, source, reason)
+        return Explanation("torch", config, source, reason, backward)
 
 
 class _NotLoaded(Exception):
@@ -78,32 +84,72 @@ def require_kernel_name(wanted: str | None) -> None:
 @forks.delayed()
 def select(call: Call, inputs: Inputs | None) -> Selection:
     """`inputs` is None if the call is beyond every kernel."""
+    selection = _unless_capturing(lambda: _select(call, inputs))
+    if selection.backward is None and call.needs_gradient:  # PyTorch computes both passes
+        return replace(selection, backward=selection)
+    return selection
+
+
+@forks.delayed()
+def select_backward(call: Call, inputs: Inputs, problem: Problem) -> Selection:
+    """The best of our kernels, for a call whose forward pass has run and counts on one."""
+    call = replace(call, options=call.options._replace(kernel=call.options.kernel or "own"))
+    return _unless_capturing(_Selector(call, inputs, problem).best)
+
+
+def _unless_capturing(choose: Callable[[], Selection]) -> Selection:
+    try:
+        return choose()
+    except _NotLoaded:
+        catalog.warn_once(_NOT_LOADED)
+        return Selection(lambda: ("unsupported", _NOT_LOADED), lasting=False)
+
+
+def _select(call: Call, inputs: Inputs | None) -> Selection:
     wanted = call.options.kernel
     require_kernel_name(wanted)
     if inputs is None:
         return Selection(lambda: ("unsupported", call.refusal() or ""), lasting=False)
     if wanted in (None, "torch") and back_ends.only_math():
         return Selection(lambda: ("unsupported", _ONLY_MATH), back_end="math")
-    if call.needs_gradient:
-        return Selection(lambda: ("unsupported", _NEEDS_GRADIENT))
-    try:
-        selector = _Selector(call, inputs)
-        return selector.measured() or selector.untuned() or selector.default()
-    except _NotLoaded:
-        catalog.warn_once(_NOT_LOADED)
-        return Selection(lambda: ("unsupported", _NOT_LOADED), lasting=False)
+    if not call.needs_gradient:
+        return _Selector(call, inputs, inputs.problem).best()
+    # The backward pass takes most of the time, so it decides. PyTorch's needs PyTorch's forward.
+    backward = _Selector(call, inputs, call.problems(inputs)[-1]).best()
+    if not isinstance(backward.server, Kernel):
+        return backward if backward.back_end else replace(backward, server=None)
+    forward = _forward_with_lse(call, inputs)
+    return replace(forward, backward=backward) if forward.server else forward
+
+
+def _forward_with_lse(call: Call, inputs: Inputs) -> Selection:
+    fastest = _Selector(call, inputs, inputs.problem).measured()
+    if fastest and fastest.back_end and (both := pytorch.with_lse(fastest.back_end, inputs)):
+        return replace(fastest, server=both)
+    with_lse = replace(call, options=call.options._replace(return_lse=True))
+    selector = _Selector(with_lse, inputs, inputs.problem)
+    return selector.measured() or selector.default("the backward pass is ours")
 
 
 class _Selector:
-    def __init__(self, call: Call, inputs: Inputs) -> None:
+    """For one pass of a call. `inputs` are those of its forward pass."""
+
+    def __init__(self, call: Call, inputs: Inputs, problem: Problem) -> None:
         self._call = call
         self._inputs = inputs
-        self._problem = inputs.problem
-        self._variant = inputs.variant
-        self._wanted = call.options.kernel
+        self._problem = problem
+        self._variant = problem.variant(inputs.variant.mask == "bias_fp32")
+        self._names = catalog.family_names(problem.operation)
+        self._wanted = wanted = call.options.kernel
+        if problem.operation == "backward" and wanted and wanted not in ("own", "torch"):
+            self._wanted = backward_name(wanted)
         self._backend = open_backend(str(inputs.query.device))
         self._device = self._backend.device
         self._passed_over: list[str] = []
+
+    def best(self) -> Selection:
+        why = "one of ours was asked for" if self._wanted else "PyTorch has no fused kernel for it"
+        return self.measured() or self.untuned() or self.default(why)
 
     def measured(self) -> Selection | None:
         for match in catalog.tiers(self._device).matches(self._problem, self._is_wanted):
@@ -124,11 +170,10 @@ class _Selector:
             return self._untuned("nothing", attend)
         return None
 
-    def default(self) -> Selection:
-        names = catalog.family_names() if self._wanted in (None, "own") else (self._wanted,)
+    def default(self, why: str) -> Selection:
+        names = [name for name in self._names if self._is_wanted(name)]
         families = likeliest_first(map(catalog.family, names), self._problem)
-        why = "one of ours was asked for" if self._wanted else "PyTorch has no fused kernel for it"
-        refusals = []
+        refusals = [] if names else [f"{self._call.options.kernel} has no backward pass"]
         for family in families:
             refusal = family.refusal(self._problem, self._device) or self._call_refusal(family)
             kernel = refusal or self._default_kernel(family)
@@ -163,7 +208,7 @@ class _Selector:
     def _tunable_family(self) -> Family | list[str]:
         """The first that could serve, or why each cannot."""
         refusals = []
-        for family in map(catalog.family, catalog.family_names()):
+        for family in map(catalog.family, self._names):
             refusal = family.refusal(self._problem, self._device)
             if not refusal and self._starting_recipe(family):
                 return family
@@ -174,14 +219,15 @@ class _Selector:
         return "default", self._advice(f"{why}, and nothing", family)
 
     def _advice(self, subject: str, family: Family) -> str:
-        command = with_shapes(tuning_command(self._backend, family), [self._problem])
+        shapes = dict.fromkeys((self._inputs.problem, self._problem))  # training needs both passes
+        command = with_shapes(tuning_command(self._backend, family), shapes)
         if self._passed_over:
             return f"{self._passed_over[0]}; to tune this call anew, run `{command}`"
         return f"{subject} was measured for this call; to tune it, run `{command}`"
 
     def _tuned_kernel(self, match: Match, choice: Choice) -> Kernel | None:
         kernel: Kernel | str
-        if choice.kernel in catalog.family_names():
+        if choice.kernel in self._names:
             family = catalog.family(choice.kernel)
             if self._call_refusal(family):
                 return None

@@ -1,25 +1,21 @@
 """Serves calls on real tensors. A warm call is one dictionary look-up and one launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, get_num_threads, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch._C import _any_requires_grad
 
-from tuner.backends.launcher import signature_reader
+from tuner.core.problem import Problem
 from tuner.operations.inputs import Inputs
-from tuner.runtime import back_ends, catalog, modes, pytorch, tally
+from tuner.runtime import catalog, modes, pytorch, tally
 from tuner.runtime.call import Call, Result
 from tuner.runtime.catalog import routes
 from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.routes import Route, route_for, with_strides
 from tuner.runtime.selection import Selection, select
-from tuner.runtime.tensors import PLAIN_TYPES
-
-_read_signature = signature_reader(
-    PLAIN_TYPES, (get_num_threads, *modes.TRANSFORMS, *back_ends.SETTINGS)
-)
+from tuner.runtime.signatures import read_signature
 
 
 def serve(
@@ -41,13 +37,13 @@ def serve(
     try:
         if modes.function_mode():  # it would be shown each attribute that is read, at 2 us apiece
             with modes.without_function_modes():
-                described = _read_signature(*tensors, options)
+                described = read_signature(*tensors, options)
         else:
-            described = _read_signature(*tensors, options)
-        # All that a route depends on.
+            described = read_signature(*tensors, options)
+        # All that a route depends on. Of the gradients, only the mask's changes the kernel.
         signature: object = described and (
             described,
-            is_grad_enabled() and _any_requires_grad(*tensors),
+            is_grad_enabled() and _any_requires_grad(*tensors) and 1 + _any_requires_grad(mask),
             options,
             pytorch_layout,
             *further,
@@ -72,22 +68,28 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     call = Call.parse(*tensors, options, **given.further)
     inputs = None if call.refusal() else call.inputs()
     selection = select(call, inputs)
-    route = route_for(call, inputs, selection.server)
+    route = route_for(call, inputs, selection)
     if pytorch_layout and inputs:
         route = with_strides(route, call, pytorch.output_strides(call))
     if tally.active and inputs:
-        route = _counting(route, partial(tally.count, inputs.problem))
+        route = _counting(route, partial(tally.count, *call.problems(inputs)))
     if tally.watching:
-        route = _counting(route, partial(tally.note, served(call, inputs, selection)))
+        route = _counting(route, partial(tally.note, *served(call, inputs, selection)))
     if selection.lasting and constant and signature is not None:
         catalog.remember(signature, route)
     return route(*tensors, *given.further.values())
 
 
-def served(call: Call, inputs: Inputs | None, selection: Selection) -> tally.Served:
-    """What `watch` keeps of a call, which is none of its tensors."""
-    told, problem = selection.explanation(), inputs.problem if inputs else call.in_words()
-    return tally.Served(problem, told.kernel, told.source, told.reason, selection.tuning_command())
+def served(call: Call, inputs: Inputs | None, selection: Selection) -> list[tally.Served]:
+    """What `watch` keeps of each pass of a call, which is none of its tensors."""
+    problems: Sequence[Problem | str] = call.problems(inputs) if inputs else [call.in_words()] * 2
+    passes = zip(problems, (selection, selection.backward), ("forward", "backward"), strict=False)
+    return [served_pass(problem, chosen, name) for problem, chosen, name in passes if chosen]
+
+
+def served_pass(problem: Problem | str, selection: Selection, operation: str) -> tally.Served:
+    told, command = selection.explanation(), selection.tuning_command()
+    return tally.Served(problem, told.kernel, told.source, told.reason, command, operation)
 
 
 def _counting(route: Route, count: Callable[[], None]) -> Route:

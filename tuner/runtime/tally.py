@@ -20,6 +20,7 @@ class Served(NamedTuple):
     source: str
     reason: str
     tuning_command: str | None = None  # without shapes; only if PyTorch served for want of tuning
+    operation: str = "forward"
 
 
 active: dict[int, Counter[Problem]] = {}  # for `record`
@@ -27,16 +28,16 @@ watching: dict[int, Counter[Served]] = {}
 _lock = forks.lock()
 
 
-def count(problem: Problem) -> None:
+def count(*problems: Problem) -> None:
     with _lock:
         for counter in active.values():
-            counter[problem] += 1
+            counter.update(problems)
 
 
-def note(served: Served) -> None:
+def note(*served: Served) -> None:
     with _lock:
         for counter in watching.values():
-            counter[served] += 1
+            counter.update(served)
 
 
 def so_far(counter: Counter[K]) -> dict[K, int]:

@@ -39,9 +39,10 @@ class Watch:
         rows = []
         alike: dict[tuple[str, str], Counter[Problem]] = defaultdict(Counter)
         reasons: dict[tuple[str, str, Problem], str] = {}
-        for (problem, kernel, source, reason, _), calls in tally.so_far(self._counter).items():
+        for served, calls in tally.so_far(self._counter).items():
+            problem, kernel, source, reason, _, operation = served
             if isinstance(problem, str):
-                rows.append(WatchedRow(problem, "forward", kernel, source, reason, calls))
+                rows.append(WatchedRow(problem, operation, kernel, source, reason, calls))
             else:
                 alike[kernel, source][problem] += calls
                 reasons[kernel, source, problem] = reason

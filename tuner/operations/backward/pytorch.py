@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,12 +45,13 @@ class _Fused(BackwardAlone):
 
     def _after_forward(self, inputs: Inputs) -> _Gradients:
         with torch.enable_grad():
-            output = self._attend(*_learning(inputs).usual)
+            output = self._attend(*needing_gradients(inputs).usual)
         # The node holds what the back end's own forward saved, and calls its backward operator.
-        node, problem = output.grad_fn, inputs.problem
+        node: Any = output.grad_fn
+        problem = inputs.problem
 
         def gradients() -> list[Tensor]:
-            found = node(inputs.further["output_gradient"])  # type: ignore[operator]
+            found = node(inputs.further["output_gradient"])
             of_mask = [found[3].sum_to_size(problem.mask_sizes)] if problem.mask_gradient else []
             return [*found[:3], *of_mask]
 
@@ -59,11 +61,11 @@ class _Fused(BackwardAlone):
 def fused(name: str, inputs: Inputs, diagonal: int) -> BackwardAlone | None:
     """None if the back end cannot differentiate these tensors."""
     with torch.enable_grad():
-        attend = forward.fused(name, _learning(inputs), diagonal)
+        attend = forward.fused(name, needing_gradients(inputs), diagonal)
     return _Fused(attend) if attend else None
 
 
-def _learning(inputs: Inputs) -> Inputs:
+def needing_gradients(inputs: Inputs) -> Inputs:
     names = ("query", "key", "value", *["mask"] * inputs.problem.mask_gradient)
     return replace(inputs, **{n: inputs.named[n].detach().requires_grad_() for n in names})
 

@@ -1,0 +1,460 @@
+"""Calls that need gradients."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils import checkpoint
+
+import tuner
+from tests.runtime.answers import entry, normal, plain_attention, qkv, write_lookup
+from tests.runtime.watching import by_pytorch
+from tuner.core.workload import read_workload
+from tuner.runtime import loading
+
+SHAPE = "batch=2,heads=4,q_len=19,head_dim=64,dtype=fp32"
+BACKWARD = f"{SHAPE},operation=backward"
+# GPUs have backward kernels for 16 bits first of all.
+DTYPES, CLOSE = {"cpu": torch.float32, "cuda": torch.float16}, {"cpu": 2e-5, "cuda": 1e-2}
+
+
+def learning(*sizes, device="cpu", **more):
+    return [t.requires_grad_() for t in qkv(*sizes, device=device, dtype=DTYPES[device], **more)]
+
+
+def bias(*sizes, device="cpu"):
+    return normal(*sizes, device=device, dtype=DTYPES[device], seed=5).requires_grad_()
+
+
+def ours(*tensors, **options):
+    return tuner.attention(*tensors, kernel="own", **options)
+
+
+def exact(*tensors, return_lse=False, **options):
+    output, lse = plain_attention(*tensors, **options)
+    return (output, lse) if return_lse else output
+
+
+def weighted(result):
+    parts = result if isinstance(result, tuple) else (result,)
+    return sum((p * normal(*p.shape, device=p.device, seed=9)).sum() for p in parts)
+
+
+def assert_same(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        within = CLOSE[other.device.type] * max(1, other.abs().max().item())
+        torch.testing.assert_close(one, other, rtol=0, atol=within)
+
+
+def assert_trains(function, *tensors, loss=weighted, by_ours=True, **options):
+    """The gradients are float64's, and come from our kernels or else from PyTorch's."""
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+
+    def step():
+        return torch.autograd.grad(loss(function(*tensors, **options)), leaves)
+
+    step()  # the first call's check runs PyTorch's operators
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        found = step()
+    theirs = {e.name for e in profile.function_events if "aten::_scaled_dot" in e.name}
+    theirs |= {e.name for e in profile.function_events if e.name.startswith("aten::_softmax")}
+    assert by_ours != any("backward" in name for name in theirs), theirs
+    assert_same(found, torch.autograd.grad(loss(exact(*tensors, **options)), leaves))
+    return theirs
+
+
+@pytest.fixture
+def tuned(results):
+    backward = entry(BACKWARD, "cpu.backward", tile_q=64, vectors=2)
+    write_lookup(results / "cpu.json", entry(SHAPE), backward)
+    tuner.use()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "align": "bottom_right", "return_lse": True},
+        {"window": (5, 2), "scale": 0.3},
+        {"scale": -0.2, "return_lse": True},
+        {"scale": 0},
+    ],
+    ids=str,
+)
+def test_our_kernels_give_the_gradients(device, options):
+    tensors = learning(2, 4, 19, 33, kv_heads=2, device=device)
+    assert not assert_trains(ours, *tensors, enable_gqa=True, **options)
+    told = tuner.explain(*tensors, enable_gqa=True, kernel="own", **options)
+    assert told.kernel != "torch"
+    assert told.backward.kernel.endswith(".backward")
+    with torch.no_grad():
+        assert tuner.explain(*tensors, enable_gqa=True, kernel="own", **options).backward is None
+
+
+@pytest.mark.parametrize("which", range(4), ids=["query", "key", "value", "mask"])
+def test_only_one_input_needs_a_gradient(device, which):
+    tensors = [*learning(device=device), bias(4, 19, 19, device=device)]
+    assert_trains(ours, *(t if n == which else t.detach() for n, t in enumerate(tensors)))
+
+
+@pytest.mark.parametrize("sizes", [(19,), (19, 19), (2, 1, 1, 19), (1, 4, 19, 1), (2, 4, 19, 19)])
+def test_a_bias_gets_its_gradient_however_it_is_broadcast(device, sizes):
+    tensors, mask = learning(device=device), bias(*sizes, device=device)
+    assert_trains(ours, *tensors, mask.detach())  # the same layouts, with no gradient for the mask
+    assert_trains(ours, *tensors, mask)
+
+
+def test_an_expanded_bias_has_a_gradient_for_each_element(device):
+    tensors, mask = learning(device=device), bias(19, 19, device=device)
+    assert_trains(ours, *tensors, mask.detach().expand(2, 4, 19, 19).requires_grad_())
+    loss = weighted(ours(*tensors, mask.expand(2, 4, 19, 19)))
+    expected = torch.autograd.grad(weighted(exact(*tensors, mask)), mask)
+    assert_same(torch.autograd.grad(loss, mask), expected)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(9, 64), (11, 64), (11, 64)],
+        [(2, 3, 2, 9, 64), (3, 1, 11, 64), (2, 1, 2, 11, 64), (2, 1, 1, 9, 11)],
+        [(2, 2, 9, 60), (2, 2, 11, 60), (2, 2, 11, 58)],
+    ],
+    ids=["two dimensions", "five, broadcast", "padded heads"],
+)
+def test_other_ranks_broadcasts_and_head_sizes(device, shapes):
+    place = {"device": device, "dtype": DTYPES[device]}
+    assert_trains(
+        ours, *(normal(*s, seed=n, **place).requires_grad_() for n, s in enumerate(shapes))
+    )
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda result: result[0].sum(),
+        lambda result: weighted(result[0].mT.contiguous()),
+        lambda result: weighted(result[0][:, :, 3:7]),
+        lambda result: result[1].square().sum() + 0 * result[0].detach().sum(),
+        lambda result: result[1].sum() + weighted(result[0]),
+    ],
+    ids=["expanded", "transposed", "sliced", "lse alone", "expanded lse"],
+)
+def test_the_results_gradients_have_any_layout(device, loss):
+    query, key, value = learning(device=device)
+    assert_trains(ours, query, key, value.detach(), loss=loss, return_lse=True)
+
+
+def test_one_tensor_in_every_role(device):
+    assert_trains(ours, *learning(device=device)[:1] * 3)
+
+
+def test_merged_parts_have_the_gradients_of_the_whole(device):
+    def in_parts(query, key, value, is_causal):
+        # Rows before the second part's first key see nothing in it.
+        options = {"is_causal": True, "return_lse": True}
+        early = ours(query, key[:, :, :8], value[:, :, :8], **options)
+        late = ours(query, key[:, :, 8:], value[:, :, 8:], align="bottom_right", **options)
+        return tuner.merge_states(*zip(early, late, strict=True))[0]
+
+    tensors = learning(device=device)
+    found, expected = (weighted(f(*tensors, is_causal=True)) for f in (in_parts, exact))
+    assert_same(*(torch.autograd.grad(loss, tensors) for loss in (found, expected)))
+
+
+def test_without_an_entry_pytorch_serves_the_whole_call_unless_it_has_no_kernel(results):
+    write_lookup(results / "cpu.json", entry(SHAPE))
+    tensors = learning()
+    told = tuner.explain(*tensors)
+    assert (told.kernel, told.source, told.backward.kernel) == ("torch", "untuned", "torch")
+    assert f"--shape {BACKWARD}" in told.reason
+    found, expected = (
+        torch.autograd.grad(weighted(f(*tensors)), tensors) for f in (tuner.attention, sdpa)
+    )
+    assert all(map(torch.equal, found, expected))
+
+    assert_trains(tuner.attention, *tensors, bias(19, 19))
+    told = tuner.explain(*tensors, bias(19, 19)).backward
+    assert (told.kernel, told.source) == ("cpu.backward", "default")
+
+
+def test_each_pass_takes_its_own_entry(tuned):
+    assert not assert_trains(tuner.attention, *learning())
+    told = tuner.explain(*learning())
+    assert (told.kernel, told.source) == ("cpu", "exact")
+    assert (told.backward.kernel, told.backward.source) == ("cpu.backward", "exact")
+    assert told.backward.config["vectors"] == 2
+    assert_trains(lambda *t: tuner.attention(*t, kernel="torch"), *learning(), by_ours=False)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("device", "back_end"),
+    [
+        ("cpu", "flash"),
+        *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in ("cudnn", "flash", "efficient")),
+    ],
+)
+def test_pytorch_wins_either_pass(results, device, back_end, causal):
+    tensors = learning(device=device)
+    shape = f"{SHAPE},causal={causal}".replace("fp32", "fp32" if device == "cpu" else "fp16")
+    own = tuner.explain(*tensors, is_causal=causal, kernel="own").backward
+    forward = entry(shape, "torch", backend=back_end)
+    for backward in (
+        entry(f"{shape},operation=backward", own.kernel, **own.config),
+        entry(f"{shape},operation=backward", "torch", backend=back_end),
+    ):
+        write_lookup(results / "here.json", forward, backward, device=device)
+        told = tuner.explain(*tensors, is_causal=causal)
+        assert (told.config, told.backward.kernel) == ({"backend": back_end}, backward.kernel)
+        by_ours = backward.kernel != "torch"
+        ran = assert_trains(tuner.attention, *tensors, is_causal=causal, by_ours=by_ours)
+        assert any(back_end in name for name in ran)
+
+
+def test_a_family_without_a_backward_pass_leaves_the_call_to_pytorch():
+    told = tuner.explain(*learning(), kernel="simt")
+    assert (told.kernel, told.source) == ("torch", "unsupported")
+    assert "simt has no backward pass" in told.reason
+    assert tuner.explain(*learning(), kernel="cpu").backward.kernel == "cpu.backward"
+
+
+def test_patch_trains_through_our_kernels_and_leaves_dropout_alone(tuned):
+    tensors, layer = learning(), torch.nn.MultiheadAttention(256, 4, batch_first=True)
+    rows, theirs = normal(2, 19, 256), sdpa(*tensors).stride()
+
+    def step():
+        loss = weighted(layer(rows, rows, rows, need_weights=False)[0])
+        return torch.autograd.grad(loss, list(layer.parameters()))
+
+    def dropping():
+        torch.manual_seed(0)
+        return torch.autograd.grad(weighted(sdpa(*tensors, dropout_p=0.5)), tensors)
+
+    expected, dropped = step(), dropping()
+    with tuner.patch():
+        assert not assert_trains(sdpa, *tensors)
+        assert sdpa(*tensors).stride() == theirs
+        found, ran = by_pytorch(step)
+        assert all(map(torch.equal, dropping(), dropped))
+    assert not ran
+    assert_same(found, expected)
+
+
+def test_autocast_with_an_overflowing_loss_scale(device):
+    tensors = [tensor.requires_grad_() for tensor in qkv(device=device)]
+    with torch.autocast(device, torch.float16):
+        output = ours(*tensors)
+    rounded = [tensor.half() for tensor in tensors]
+    expected = torch.autograd.grad(weighted(exact(*rounded)), tensors)
+    found = torch.autograd.grad(1024 * weighted(output), tensors, retain_graph=True)
+    torch.testing.assert_close([gradient / 1024 for gradient in found], expected, rtol=0, atol=1e-2)
+    assert not any(g.isfinite().all() for g in torch.autograd.grad(1e6 * weighted(output), tensors))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_nothing(device, reentrant):
+    tensors = learning(device=device)
+    weighted(checkpoint.checkpoint(ours, *tensors, use_reentrant=reentrant)).backward()
+    assert_same([t.grad for t in tensors], torch.autograd.grad(weighted(ours(*tensors)), tensors))
+
+
+def test_selective_checkpointing_sees_pytorchs_operators(device):
+    def selective(*tensors):
+        def contexts():
+            return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.bmm.default])
+
+        return checkpoint.checkpoint(ours, *tensors, use_reentrant=False, context_fn=contexts)
+
+    assert_trains(selective, *learning(device=device), by_ours=False)
+
+
+def test_a_hook_may_restore_saved_tensors_in_another_layout(device):
+    def offloaded(*tensors):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous(), lambda t: t.mT):
+            return ours(*tensors)
+
+    tensors = [*learning(device=device), bias(19, 19, device=device)]
+    assert_trains(ours, *tensors)
+    assert_trains(offloaded, *tensors)
+
+
+def test_an_input_that_changes_before_the_backward_pass_is_an_error():
+    query, key, value = learning()
+    output = ours(query, key := key * 1, value)
+    key.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_second_derivatives(device):
+    query, key, _ = learning(1, 2, 7, device=device)
+    leaves = (query, key, bias(7, 7, device=device))
+
+    def penalty(function):
+        result = function(query, key, key, leaves[2], is_causal=True, return_lse=True)
+        loss = result[0].float().square().sum() + weighted(result[1])
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(
+            sum(gradient.float().square().sum() for gradient in first), leaves
+        )
+
+    assert_same(penalty(ours), penalty(exact))
+
+
+def test_transforms_and_batched_gradients():
+    query, key, value = learning(1, 1, 3)
+    found, expected = (
+        torch.func.grad(lambda q, f=f: weighted(f(q, key, value)))(query) for f in (ours, exact)
+    )
+    assert_same([found], [expected])
+    many = normal(5, 1, 1, 3, 64)
+    found, expected = (
+        torch.autograd.grad(f(query, key, value).float(), (query, key), many, is_grads_batched=True)
+        for f in (ours, exact)
+    )
+    assert_same(found, expected)
+    output = ours(query, key, value)
+    mapped = torch.vmap(lambda g: torch.autograd.grad(output, (query, key), g, retain_graph=True))
+    assert_same(mapped(many), expected)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_algorithms_give_the_same_bits(device, deterministic):
+    tensors = learning(2, 4, 600, kv_heads=2, device=device)
+    options = {"is_causal": True, "enable_gqa": True}
+    assert (
+        "deterministic=true" in tuner.explain(*tensors, kernel="own", **options).backward.reason
+        or device == "cuda"
+    )
+    first, *others = (
+        torch.autograd.grad(weighted(ours(*tensors, **options)), tensors) for _ in range(4)
+    )
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+def test_record_writes_both_passes_of_a_call_that_needs_gradients(tmp_path):
+    tensors = learning()
+    with tuner.record(tmp_path / "shapes.csv"):
+        sdpa(*tensors), tuner.attention(*tensors), sdpa(*tensors, bias(1, 4, 19, 19))
+        with torch.no_grad():
+            sdpa(*tensors)
+    rows = {str(row.problem): row.weight for row in read_workload(tmp_path / "shapes.csv")}
+    plain = "b2 h4 q19 k19 d64 fp32"
+    assert rows == {
+        plain: 3,
+        f"{plain} backward": 2,
+        f"{plain} bias:1hqk": 1,
+        f"{plain} bias:1hqk backward mask_gradient": 1,
+    }
+
+
+def test_watch_has_a_row_for_each_pass(tuned):
+    with tuner.watch() as watched, tuner.patch():
+        sdpa(*learning()), sdpa(*learning(), is_causal=True), sdpa(*learning(), dropout_p=0.5)
+    assert sorted((row.operation, row.kernel, row.source) for row in watched.rows) == [
+        ("backward", "cpu.backward", "exact"),
+        ("backward", "torch", "unsupported"),
+        ("backward", "torch", "untuned"),
+        ("forward", "cpu", "exact"),
+        ("forward", "torch", "unsupported"),
+        ("forward", "torch", "untuned"),
+    ]
+    assert watched.commands[0].count("causal=true") == 2
+
+
+def test_after_preload_a_training_step_loads_nothing(device, tmp_path):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("preload prepares the GPU where there is one")
+    dtype = "fp32" if device == "cpu" else "fp16"
+    (tmp_path / "shapes.csv").write_text(
+        f"batch,heads,q_len,head_dim,dtype,operation\n2,4,19,64,{dtype},backward\n"
+    )
+    loading._outcomes.clear()
+    tuner.preload(tmp_path / "shapes.csv")
+    loaded = len(loading._outcomes)
+    assert_trains(ours, *learning(device=device))
+    assert len(loading._outcomes) == loaded
+
+
+@pytest.mark.gpu
+def test_a_captured_training_step_sees_new_inputs():
+    tensors, graph, stream = (
+        learning(2, 4, 300, device="cuda"),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    weights = normal(2, 4, 300, 64, device="cuda", dtype=torch.float16, seed=9)
+
+    def step(function=ours):
+        return torch.autograd.grad((function(*tensors, is_causal=True) * weights).sum(), tensors)
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        found = step()
+    for tensor in tensors:
+        tensor.detach().normal_()
+    graph.replay()
+    assert_same(found, step(exact))
+
+
+def compiled(function, **options):
+    torch._dynamo.reset()
+    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager", **options})
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_a_compiled_call_trains_through_our_kernels(device, backend):
+    function = compiled(ours, backend=backend, dynamic=True)
+    options = {"enable_gqa": True, "window": (9, 2), "return_lse": True}
+    for q_len, kv_len in ((11, 23), (40, 77)):
+        tensors = learning(3, 4, q_len, kv_len, kv_heads=2, device=device)
+        mask = bias(q_len, kv_len, device=device)
+        assert not assert_trains(function, *tensors, mask, **options)
+
+
+def test_a_compiled_call_follows_the_lookup_files(results, tmp_path):
+    assert_trains(compiled(tuner.attention, backend="inductor"), *learning(), by_ours=False)
+    write_lookup(results / "cpu.json", entry(SHAPE), entry(BACKWARD, "cpu.backward"))
+    function = compiled(tuner.attention, backend="inductor")
+    assert not assert_trains(function, *learning())
+    with tuner.record(tmp_path / "shapes.csv"), tuner.watch() as watched:
+        function(*learning()).sum().backward()
+    assert [row.kernel for row in watched.rows] == ["cpu", "cpu.backward"]
+    rows = read_workload(tmp_path / "shapes.csv")
+    assert [row.problem.operation for row in rows] == ["forward", "backward"]
+
+
+def test_patch_reaches_a_compiled_training_step(tuned):
+    with tuner.patch():
+        assert not assert_trains(compiled(lambda *tensors: sdpa(*tensors)), *learning())
+
+
+def test_a_compiled_call_with_checkpointing_autocast_and_padded_heads():
+    def layer(*tensors):
+        with torch.autocast("cpu", torch.float16):
+            return checkpoint.checkpoint(ours, *tensors, use_reentrant=False)
+
+    tensors = [tensor.contiguous() for tensor in learning(head_dim=60)]
+    found, expected = (
+        torch.autograd.grad(weighted(f(*tensors)), tensors) for f in (compiled(layer), layer)
+    )
+    assert_same(found, expected)
+
+
+def test_the_compiled_backward_operator_is_right_where_no_kernel_serves_it():
+    tensors = qkv(1, 1, 5, head_dim=264)
+    output, lse = tuner.attention(*tensors, return_lse=True)
+    options = (False, None, True, "top_left", None, None, None, False, None)
+    with torch.no_grad():
+        found = torch.ops.attention_tuner.attention_backward(
+            output, lse, output, None, False, *tensors, None, *options
+        )
+    leaves = [tensor.requires_grad_() for tensor in tensors]
+    assert_same(found, torch.autograd.grad(sdpa(*leaves), leaves, output))

@@ -1,0 +1,96 @@
+"""Under `torch.compile`, what becomes of a call that needs gradients.
+
+Dynamo sees one operator. Autograd's tracer opens it, and finds either an opaque operator for each
+pass or, where PyTorch would serve the uncompiled call, PyTorch's own attention.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.runtime import compiled, modes, tally
+from tuner.runtime.call import Call, backward_problem
+from tuner.runtime.fallback import by_pytorch
+from tuner.runtime.gradients import Differentiable, Saved, gradients
+from tuner.runtime.options import Options
+from tuner.runtime.routes import folding
+from tuner.runtime.selection import select, select_backward
+from tuner.runtime.serving import served_pass
+
+_OPERATORS = torch.ops.attention_tuner
+
+
+def open_up(
+    _lookups: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
+) -> tuple[Tensor, Tensor]:
+    """`_lookups` only keeps the compiler's caches from outliving the files that decide this."""
+    if modes.is_ordinary(query, key, value, mask):  # a back end that runs dynamo's graph as it is
+        return compiled.run(query, key, value, mask, *arguments)
+    options, _, _ = compiled.unpack(*arguments)
+    call = Call(query, key, value, mask, options)
+    with modes.without_autocast():
+        if not _is_ours(call):
+            return compiled.as_described(by_pytorch(call), query)
+        folded = compiled.pack(options._replace(enable_gqa=True, return_lse=True))
+        route = Differentiable(lambda *t: _OPERATORS.attention(*t, *folded), options, _by_operator)
+        return compiled.as_described(folding(route, call)(query, key, value, mask), query)
+
+
+def run_backward(*arguments: Any) -> list[Tensor]:
+    *of_results, mask_gradient = arguments[:5]
+    saved: Any = (*arguments[5:9], *of_results)
+    options, _, _ = compiled.unpack(*arguments[9:])
+    if tally.active or tally.watching:
+        _count(Call(saved[0], saved[1], saved[2], saved[3], options.validated()), mask_gradient)
+    found = gradients(saved, options, mask_gradient)
+    of_rows = (compiled.laid_out(gradient, saved[0]) for gradient in found[:3])
+    return [*of_rows, *(gradient.contiguous() for gradient in found[3:])]
+
+
+def describe_backward(*arguments: Any) -> list[Tensor]:
+    mask_gradient, query, key, value, mask = arguments[4:9]
+    of_rows = (compiled.laid_out(rows.new_empty(rows.shape), query) for rows in (query, key, value))
+    return [*of_rows, mask.new_empty(mask.shape)] if mask_gradient else list(of_rows)
+
+
+def _by_operator(saved: Saved, options: Options, mask_gradient: bool) -> list[Tensor]:
+    arguments = (*saved[4:], mask_gradient, *saved[:4])
+    folded = compiled.pack(options._replace(enable_gqa=True))
+    return _OPERATORS.attention_backward(*arguments, *folded)
+
+
+def _count(call: Call, mask_gradient: bool) -> None:
+    """The forward operator runs without gradients, and so has counted only its own pass."""
+    inputs = call.inputs()
+    problem = backward_problem(inputs, mask_gradient)
+    tally.count(problem)
+    tally.note(served_pass(problem, select_backward(call, inputs, problem), problem.operation))
+
+
+def _is_ours(call: Call) -> bool:
+    """Whether our backward pass would serve real tensors of the sizes that are being traced."""
+    tensors = call.tensors
+    layouts = [(_examples(tensor.shape), _examples(tensor.stride())) for tensor in tensors]
+    if any(None in (*sizes, *strides) for sizes, strides in layouts):
+        return False  # a size depends on the data
+    options = call.options._replace(window=_examples(call.options.window))
+    kinds = [(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in tensors]
+
+    def is_ours() -> bool:
+        query, key, value, *mask = (
+            torch.empty_strided(*layout, dtype=dtype, device=device, requires_grad=learns)
+            for layout, (dtype, device, learns) in zip(layouts, kinds, strict=True)
+        )
+        real = Call.parse(query, key, value, mask[0] if mask else None, options)
+        return not real.refusal() and select(real, real.inputs()).differentiates
+
+    # The tracers' modes belong to this thread, and would turn a kernel's check into symbols too.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(is_ours).result()
+
+
+def _examples(sizes: Any) -> Any:
+    """Each symbol as the value that it has in this call, which adds no guard."""
+    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
