@@ -42,4 +42,9 @@ struct AttentionArgs {
 
   float scale;    // above 0
   float softcap;  // used where the macro SOFTCAP is 1
+
+  // Only built-in families are given problems that have these.
+  float dropout;                           // the probability, below 1
+  const unsigned long long* dropout_seed;  // or null
+  const float* sinks;                      // [heads], or null
 };

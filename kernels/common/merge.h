@@ -1,8 +1,7 @@
 // Joins attention over disjoint ranges of keys, which separate blocks left in the workspace.
 #pragma once
 
-#include "common/numbers.h"
-#include "common/sequence.h"
+#include "common/row_end.h"
 
 // The workspace of a launch that splits the keys. It holds V_HEAD_DIM floats of unnormalised output
 // for each row (numbered by Sequence::flat_row) and split, followed by a Weight for each.
@@ -31,14 +30,6 @@ struct Partials {
   float* outputs;
   Weight* weights;
 };
-
-// exp(reference - top), where top is at least `reference` and either may be -inf.
-DEVICE float relative_weight(float reference, float top) {
-  return reference == top ? 1.0f : gpu::exp2((reference - top) * kLog2E);
-}
-
-DEVICE float inverse_or_zero(float sum) { return sum == 0 ? 0.0f : gpu::reciprocal(sum); }
-DEVICE float log_sum_exp(float reference, float sum) { return reference + gpu::log2(sum) * kLn2; }
 
 constexpr int kMergeThreads = 128;  // as in tuner/families/splits.py
 
@@ -88,7 +79,8 @@ DEVICE void merge_splits(const AttentionArgs& args, int splits, int lanes) {
   }
 
   if (thread % lanes != 0 || quad / kQuads >= rows) return;
-  UNROLL for (int i = 0; i < 4; ++i) output[i] *= inverse_or_zero(sum);
+  const RowEnd end(args, head % args.heads, top, sum);
+  UNROLL for (int i = 0; i < 4; ++i) output[i] *= end.factor();
   store_floats<4>(target, output);
-  if (args.lse && column == 0) args.lse[row] = log_sum_exp(top, sum);
+  if (args.lse && column == 0) args.lse[row] = end.log_sum_exp();
 }

@@ -4,6 +4,10 @@
 #include "common/args.h"
 #include "common/portable.h"
 
+#ifndef WITH_SINKS
+#define WITH_SINKS 0  // 1 gives every row one more score, its head's sink, whose value is 0
+#endif
+
 // Value is a float on a GPU and a vector of floats on a CPU, and kTanh is that machine's tanh.
 // Reading the mask and hiding keys outside the band depend on a family's layout, so stay with it.
 template <class Value, Value (*kTanh)(Value)>

@@ -17,7 +17,9 @@ extern "C" void attention_cpu(const AttentionArgs* args, int threads) {
   using namespace cpu_attention;
   threads = cpu_attention::max(threads, 1);
   const long long rows = Head::row_count(*args);
-  if (rows == 1) {
+  if (WITH_DROPOUT) {  // decoding has no use for it
+    attend_in_tiles(*args, threads);
+  } else if (rows == 1) {
     attend_in_strips<1>(*args, threads);
   } else if (args->q_len == 1 || rows <= kLanes / 2) {
     attend_in_strips<4>(*args, threads);

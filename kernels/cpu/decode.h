@@ -52,6 +52,9 @@ class Strip {
     for (int row = 0; row < kRows; ++row) {
       for (int i = 0; i < kKeyVectors; ++i) queries_[row][i] = load_factors(rows_[row].query, i);
     }
+    for (int row = 0; WITH_SINKS && part == 0 && row < kRows; ++row) {
+      partials[row].softmax = {broadcast(args_.sinks[rows_[row].head]), broadcast(1)};
+    }
     const KeyRange all = unmasked(visible_to_any(rows_, row_count_));
     if (all.empty()) return;
     const int share = ceil_div(all.count(), parts);

@@ -7,6 +7,7 @@ namespace cpu_attention {
 namespace {
 
 // A program may include this kernel, so the shared headers' names must stay inside the namespace.
+#include "common/dropout.h"
 #include "common/sequence.h"
 
 #if MASK == MASK_BOOL
@@ -23,6 +24,8 @@ struct Row {
   Element* output;
   float* lse;        // or null
   KeyRange visible;  // what the band shows; neither end decreases from one row to the next
+  int head;
+  unsigned dropout_word;
 };
 
 // The query heads of a group are numbered together, position by position, so that they share each
@@ -77,7 +80,9 @@ class Head {
                 : start<const MaskElement>(args_.mask, args_.mask_strides, head, position),
             start<Element>(args_.output, args_.output_strides, head, position),
             args_.lse ? args_.lse + sequence_.flat_row(args_, head, position) : nullptr,
-            sequence_.keys_seen_by(position)};
+            sequence_.keys_seen_by(position),
+            head,
+            Dropout(args_).of_row(sequence_.batch, head, position)};
   }
 
   const AttentionArgs& args_;

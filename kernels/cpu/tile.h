@@ -76,7 +76,7 @@ class Tile {
       if (SOFTCAP) apply_cap(scores_[v], count);
       if (MASK != MASK_NONE) apply_mask(scores_[v], rows_of(vector + v), keys);
       apply_band(scores_[v], vector + v, keys, count);
-      shrink[v] = to_weights(scores_[v], softmax_[vector + v], count);
+      shrink[v] = to_weights(scores_[v], vector + v, keys.begin, count);
     }
     with_constant(vectors, [&](auto width) {
       multiply_values<width>(block_.values_from(first), count, scores_, shrink, outputs_ + vector,
@@ -117,10 +117,13 @@ class Tile {
       transpose(square);
       UNROLLED for (int n = 0; n < kLanes; ++n) queries_[vector][i * kLanes + n] = square[n];
     }
+    if (WITH_SINKS) softmax_[vector].sum = broadcast(1);
     for (Floats& column : outputs_[vector]) column = Floats{};
     for (int lane = 0; lane < kLanes; ++lane) {
       begins_[vector][lane] = rows[lane].visible.begin;
       ends_[vector][lane] = rows[lane].visible.end;
+      dropout_words_[vector][lane] = rows[lane].dropout_word;
+      if (WITH_SINKS) softmax_[vector].largest[lane] = args_.sinks[rows[lane].head];
     }
   }
 
@@ -160,7 +163,9 @@ class Tile {
   }
 
   // Turns scores into weights, packed as factors, and returns how much the output must shrink.
-  static Floats to_weights(Floats* scores, Softmax& softmax, int count) {
+  Floats to_weights(Floats* scores, int vector, int first_key, int count) {
+    Softmax& softmax = softmax_[vector];
+    const Dropout dropout(args_);
     Floats even = scores[0], odd = scores[1];
     for (int key = 2; key < count; key += 2) {
       even = max(scores[key], even);
@@ -171,7 +176,11 @@ class Tile {
     for (int step = 0; step < count / kPerFactor; ++step) {
       Floats weights[kPerFactor];
       UNROLLED for (int part = 0; part < kPerFactor; ++part) {
-        sum += weights[part] = exp(scores[step * kPerFactor + part] - origin);
+        const int key = step * kPerFactor + part;
+        const Floats weight = exp(scores[key] - origin);
+        const Bits key_word = Bits{} + dropout.of_key(unsigned(first_key + key));
+        weights[part] = dropout.apply(weight, dropout_words_[vector], key_word);
+        sum += weight;
       }
       scores[step] = to_factors(weights);
     }
@@ -182,7 +191,7 @@ class Tile {
   // The rows that repeat the last real one write its result again.
   void finish(int vector) const {
     const Row* rows = rows_of(vector);
-    const Floats normaliser = softmax_[vector].normaliser();
+    const Floats normaliser = softmax_[vector].normaliser() * Dropout::gain(args_);
     for (int i = 0; i < kValueVectors; ++i) {
       Floats square[kLanes];
       UNROLLED for (int n = 0; n < kLanes; ++n) {
@@ -203,6 +212,7 @@ class Tile {
   const TileRows own_;
   const int vectors_;
   Ints begins_[kVectors], ends_[kVectors];
+  Bits dropout_words_[kVectors];
   Softmax softmax_[kVectors];
   QueryColumns queries_[kVectors];
   OutputColumns outputs_[kVectors];

@@ -67,6 +67,7 @@ class Consumer {
     clear_output();
     finish_scores<0>(share, scores, true);
     softmax_.start(scores);
+    share.drop_weights(scores);
     pv_.take_probabilities(scores);
   }
 
@@ -78,6 +79,7 @@ class Consumer {
     turns_.pass();
     finish_scores<1>(share, scores, false);
     const bool rose = softmax_.step(scores);
+    share.drop_weights(scores);
     finish_values_after(scores);
     if (rose) softmax_.rescale(output_);
     pv_.take_probabilities(scores);
@@ -93,6 +95,7 @@ class Consumer {
     turns_.pass();
     finish_scores<1>(next, scores, true);
     softmax_.start(scores);
+    next.drop_weights(scores);
     finish_values_after(scores);
     pv_.take_probabilities(scores);
     finish_tile(share, totals);
@@ -131,11 +134,11 @@ class Consumer {
 
   // Waits for P V, but only after the softmax. The assembler moves a wgmma wait up as far as the
   // nearest branch, which would put it ahead of most exponentials and lose the overlap. The softmax
-  // of unscaled scores ends in a branch. For scaled scores, a second wait for values that have long
-  // arrived supplies one.
+  // of unscaled scores ends in a branch. For scaled scores, and after dropout, a second wait for
+  // values that have long arrived supplies one.
   DEVICE void finish_values_after(Scores& scores) {
     sm90a::pin(scores);
-    if (kScaledScores) pv_.await_values();
+    if (kScaledScores || WITH_DROPOUT) pv_.await_values();
     pv_.finish(output_);
   }
 

@@ -1,6 +1,7 @@
 // Divides the output by the softmax's sums and writes it.
 #pragma once
 
+#include "common/row_end.h"
 #include "hopper/softmax.h"
 
 // Normalises accumulators 2 * word and 2 * word + 1, and packs them into one word.
@@ -50,11 +51,11 @@ DEVICE void write_result(const AttentionArgs& args, const sm90a::TensorMap& map,
     float sum = totals.lane_sum[half];
     sum += gpu::shuffle_xor(sum, 1);
     sum += gpu::shuffle_xor(sum, 2);
-    inverse[half] = sum == 0 ? 0.0f : gpu::reciprocal(sum);
+    const RowEnd end(args, share.tile().head, totals.maximum[half], sum);
+    inverse[half] = end.factor();
     const int row = share.warp_row + lane_row(half);
     if (args.lse && lane_column() == 0 && row < share.sequence(args).q_len) {
-      const float lse = totals.maximum[half] + gpu::log2(sum) * kLn2;
-      args.lse[share.sequence(args).flat_row(args, share.tile().head, row)] = lse;
+      args.lse[share.sequence(args).flat_row(args, share.tile().head, row)] = end.log_sum_exp();
     }
   }
   store_rows(args, map, share, output, inverse);

@@ -1,6 +1,7 @@
 // From products to scores: the cap, the mask tensor, and the band's edges.
 #pragma once
 
+#include "common/dropout.h"
 #include "hopper/scheduler.h"
 
 // Whether the scores reach the softmax already scaled. Otherwise it scales them in its exponent.
@@ -10,8 +11,11 @@ constexpr bool kScaledScores = !Scoring::kDefersScale;
 // last to the first.
 class Share {
  public:
-  DEVICE Share(const AttentionArgs& args, unsigned turn, int consumer) : turn(turn) {
-    const Tile& tile = await_tile(turn);
+  DEVICE Share(const AttentionArgs& args, unsigned turn, int consumer)
+      : Share(args, await_tile(turn), turn, consumer) {}
+
+  DEVICE Share(const AttentionArgs& args, const Tile& tile, unsigned turn, int consumer)
+      : turn(turn), dropout_(args) {
     const int row = tile.first_row + cluster_rank() * kBlockRows + consumer * kConsumerRows;
     const KeyRange keys = keys_of_rows(tile.sequence(args), row, kConsumerRows).within(tile.keys);
     // Rows that see nothing still take one block, which gives them their zeros.
@@ -27,6 +31,9 @@ class Share {
     block_key = uniform(tile.origin + last * kKeys);
     final_key = uniform(tile.origin + first * kKeys);
     seen_by_all_ = {uniform(seen_by_all.begin), uniform(seen_by_all.end)};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      row_words_[half] = dropout_.of_row(tile.batch, tile.head, warp_row + lane_row(half));
+    }
   }
 
   DEVICE const Tile& tile() const { return shared().tiles[turn % kTileStages]; }
@@ -43,6 +50,19 @@ class Share {
     }
     if (block_key < seen_by_all_.begin) {
       hide(args, scores, [](int column, KeyRange seen) { return column < seen.begin; });
+    }
+  }
+
+  // The lanes of a warp hash the block's keys between them, and hand the words round.
+  DEVICE void drop_weights(Scores& weights) const {
+    if constexpr (!WITH_DROPOUT) return;
+    UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+      if (half_of(i) != 0) continue;
+      const int column = column_of(i), first = column / kWarpSize * kWarpSize;
+      const int hashed = dropout_.of_key(unsigned(block_key + first + lane_index()));
+      const unsigned key_word = gpu::shuffle(hashed, column - first + lane_column());
+      weights[i] = dropout_.apply(weights[i], row_words_[0], key_word);
+      weights[i + 2] = dropout_.apply(weights[i + 2], row_words_[1], key_word);
     }
   }
 
@@ -90,4 +110,6 @@ class Share {
   }
 
   KeyRange seen_by_all_;  // the keys that every row sees
+  Dropout dropout_;
+  unsigned row_words_[2];
 };

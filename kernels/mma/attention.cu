@@ -28,6 +28,7 @@ DEVICE void attend(const AttentionArgs& args, const Schedule& schedule) {
   masking.start(args, work);
   if (work.one_step && is_padding_mask(args)) padding.find(args, work);
   Softmax softmax(Scoring(args).deferred_scale(), work.one_step);
+  const Dropout dropout(args);
   Output output;
   query.wait();
 
@@ -37,8 +38,9 @@ DEVICE void attend(const AttentionArgs& args, const Schedule& schedule) {
     multiply_keys(scores, query, pipeline);
     masking.apply(args, work, scores, key);
 
-    const Weights weights = softmax.step(scores, output);
-    multiply_values(output, weights, pipeline);
+    softmax.step(scores, output);
+    drop_weights(work, dropout, scores, key);
+    multiply_values(output, as_weights(scores), pipeline);
 
     if (work.one_step) break;
   }

@@ -72,10 +72,12 @@ class Epilogue {
     if (kTeamWarps > 1) gpu::sync_block();
     UNROLL for (int i = 0; i < kRows; ++i) {
       const Weight total = kTeamWarps > 1 ? team_total(block_row(i)) : own[i];
-      float factor = work_.splits() == 1 ? inverse_or_zero(total.sum) : 1.0f;
+      const int head = work_.query_head(warp_head()) + work_.nearest_query(block_row(i)).head;
+      const RowEnd end(args_, head, total.reference, total.sum);
+      float factor = work_.splits() == 1 ? end.factor() : 1.0f;
       if (kTeamWarps > 1) factor *= relative_weight(own[i].reference, total.reference);
       UNROLL for (int j = 0; j < Output::kColumns; ++j) output(i, j) *= factor;
-      if (work_.splits() > 1 || args_.lse) write_total(block_row(i), total);
+      if (work_.splits() > 1 || args_.lse) write_total(block_row(i), total, end);
     }
   }
 
@@ -91,11 +93,11 @@ class Epilogue {
     return total;
   }
 
-  DEVICE void write_total(int tile_row, Weight total) const {
+  DEVICE void write_total(int tile_row, Weight total, const RowEnd& end) const {
     if (rank_in_team() != 0 || row_lane() != 0 || !work_.has(tile_row)) return;
     const long long row = flat(warp_head(), tile_row);
     if (work_.splits() == 1) {
-      args_.lse[row] = log_sum_exp(total.reference, total.sum);
+      args_.lse[row] = end.log_sum_exp();
     } else {
       partials_.weight(row, work_.split()) = total;
     }

@@ -1,6 +1,7 @@
-// All that happens to the scores between the product and the softmax: cap, mask and band.
+// All that happens to the scores besides the softmax: cap, mask and band, and dropout after it.
 #pragma once
 
+#include "common/dropout.h"
 #include "mma/matrix.h"
 #include "mma/scheduler.h"
 
@@ -134,3 +135,17 @@ class Masking {
   MaskReader reader_;
   KeyRange seen_by_all_;  // the keys that every row of the warp sees
 };
+
+DEVICE void drop_weights(const Work& work, const Dropout& dropout, Scores& weights, int step_key) {
+  if constexpr (!WITH_DROPOUT) return;
+  const unsigned lane_key = step_key + warp_first_key() + key_of(row_lane(), 0);
+  UNROLL for (int i = 0; i < kRows; ++i) {
+    const Query query = work.query(block_row(i));
+    const unsigned row_word =
+        dropout.of_row(work.batch, work.query_head(warp_head()) + query.head, query.row);
+    UNROLL for (int j = 0; j < Scores::kColumns; ++j) {
+      weights(i, j) =
+          dropout.apply(weights(i, j), row_word, dropout.of_key(lane_key + key_of(0, j)));
+    }
+  }
+}

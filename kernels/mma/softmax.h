@@ -11,9 +11,9 @@ class Softmax {
     UNROLL for (int i = 0; i < kRows; ++i) reference_[i] = minus_infinity(), sum_[i] = 0;
   }
 
-  // The reference need not be the maximum, only near it. So most steps leave it alone, and with it
-  // the output, and need no shuffle.
-  DEVICE Weights step(Scores& scores, Output& output) {
+  // Turns scores into weights, in place. The reference need not be the maximum, only near it. So
+  // most steps leave it alone, and with it the output, and need no shuffle.
+  DEVICE void step(Scores& scores, Output& output) {
     float top[kRows], offset[kRows];
     bool unsettled = false;
     UNROLL for (int i = 0; i < kRows; ++i) {
@@ -31,7 +31,7 @@ class Softmax {
       }
       if (gpu::warp_any(large)) subtract_first(scores, offset);
     }
-    return exponentiate(scores, offset);
+    exponentiate(scores, offset);
   }
 
   // The reference and the sum of the lane's row i. The whole warp must call this together.
@@ -67,7 +67,7 @@ class Softmax {
     UNROLL for (int j = 0; j < Output::kColumns; ++j) output(i, j) *= shrink;
   }
 
-  DEVICE Weights exponentiate(Scores& scores, const float* offset) {
+  DEVICE void exponentiate(Scores& scores, const float* offset) {
     UNROLL for (int i = 0; i < kRows; ++i) {
       float sum = 0;
       UNROLL for (int j = 0; j < Scores::kColumns; ++j) {
@@ -77,11 +77,6 @@ class Softmax {
       sum_[i] += sum;
       gpu::compute_now(sum_[i]);
     }
-    Weights weights;
-    UNROLL for (int m = 0; m < kRowTiles; ++m) {
-      UNROLL for (int k = 0; k < kKeyTiles; ++k) weights.tile[m][k] = as_factor(scores.tile[m][k]);
-    }
-    return weights;
   }
 
   float scale_, rate_;
@@ -89,3 +84,11 @@ class Softmax {
   float reference_[kRows];
   float sum_[kRows];  // covers only this lane's keys
 };
+
+DEVICE Weights as_weights(const Scores& scores) {
+  Weights weights;
+  UNROLL for (int m = 0; m < kRowTiles; ++m) {
+    UNROLL for (int k = 0; k < kKeyTiles; ++k) weights.tile[m][k] = as_factor(scores.tile[m][k]);
+  }
+  return weights;
+}

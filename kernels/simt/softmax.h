@@ -43,11 +43,12 @@ class Softmax {
         store(partials.output(flat, tile.split), output[i]);
         if (row_lane() == 0) partials.weight(flat, tile.split) = {top_[i], sum};
       } else {
-        UNROLL for (int c = 0; c < kOutputColumns; ++c) output[i][c] *= inverse_or_zero(sum);
+        const RowEnd end(args, row.head, top_[i], sum);
+        UNROLL for (int c = 0; c < kOutputColumns; ++c) output[i][c] *= end.factor();
         const auto offset =
             tile.sequence(args).row_offset(args.output_strides, row.head, row.position);
         store(static_cast<Element*>(args.output) + offset, output[i]);
-        if (args.lse && row_lane() == 0) args.lse[flat] = log_sum_exp(top_[i], sum);
+        if (args.lse && row_lane() == 0) args.lse[flat] = end.log_sum_exp();
       }
     }
   }

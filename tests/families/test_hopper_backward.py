@@ -39,6 +39,7 @@ def sample(count):
             mask=chooser.choice(["none", "none", "bool", "bias"]),
             mask_shape=chooser.choice(["b11k", "1hqk"]),
             softcap=chooser.choice([None, None, 8.0]),
+            dropout=chooser.choice([0.0, 0.0, 0.1]),
             **chooser.choice(BANDS),
         )
         wanted = {"background_rows": count % 2}

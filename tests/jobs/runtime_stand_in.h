@@ -17,7 +17,7 @@ struct Noted {
   void* stream;
   long long grid[3], threads, shared_bytes, allowed_bytes, overlap;
   int integers[16];
-  char args[224];
+  char args[240];
 };
 
 // As tests/jobs/exports.py declares it.

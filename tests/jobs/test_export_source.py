@@ -157,7 +157,7 @@ def assert_launches_as_python_does(stand_in, problem, tuned, device, addresses):
         theirs = (launch.grid, launch.threads, launch.shared_bytes, launch.overlap)
         assert ours == (addresses[launch.entry], *theirs), place
         assert tuple(noted.integers) == integers, place
-        assert (bytes(noted.args)[:220], noted.stream) == (args[:220], STREAM), problem
+        assert (bytes(noted.args), noted.stream) == (args, STREAM), problem
         assert device.vendor == "amd" or noted.shared_bytes <= max(noted.allowed_bytes, 48 * 1024)
     assert stand_in.machine.borrowed_bytes == plan.workspace_bytes, place
     assert stand_in.machine.frees == bool(plan.workspace_bytes)

@@ -8,6 +8,7 @@ from hypothesis import given, settings, strategies
 from tests.core.problems import problems
 from tuner.core.problem import Problem
 from tuner.operations.backward.reference import reference
+from tuner.operations.dropout import kept
 from tuner.operations.inputs import random_inputs
 
 
@@ -29,16 +30,26 @@ def by_autograd(inputs):
         scores = scores + leaves.get("mask", inputs.mask)
     seeing = visible.any(-1, keepdim=True)
     scores = scores.masked_fill(~visible & seeing, -math.inf)
-    loss = ((scores.softmax(-1) * seeing) @ value * further["output_gradient"]).sum()
+    lse = scores.logsumexp(-1, keepdim=True)
+    if problem.sinks:
+        lse = lse.logaddexp(further["sinks"].double()[:, None, None])
+    weights = (scores - lse).exp() * seeing
+    if problem.dropout:
+        heads = torch.arange(problem.batch * problem.heads).view(problem.batch, -1, 1, 1)
+        places = (heads, torch.arange(problem.q_len)[:, None], torch.arange(problem.kv_len))
+        weights = weights * kept(problem.dropout, further["dropout_seed"], *places) / 0.75
+    loss = (weights @ value * further["output_gradient"]).sum()
     if further["lse_gradient"] is not None:
-        loss = loss + (scores.logsumexp(-1) * seeing[..., 0] * further["lse_gradient"]).sum()
+        loss = loss + ((lse * seeing)[..., 0] * further["lse_gradient"]).sum()
     return torch.autograd.grad(loss, list(leaves.values()))
 
 
 @settings(max_examples=80)
-@given(problems, strategies.booleans())
-def test_it_equals_autograd(problem, with_lse_gradient):
-    problem = replace(problem, operation="backward", mask_gradient=True)
+@given(problems, strategies.booleans(), strategies.booleans(), strategies.sampled_from([0.0, 0.25]))
+def test_it_equals_autograd(problem, with_lse_gradient, sinks, dropout):
+    problem = replace(
+        problem, operation="backward", mask_gradient=True, sinks=sinks, dropout=dropout
+    )
     inputs = random_inputs(problem, "cpu", optional=with_lse_gradient)
     for expected, gradient in zip(reference(inputs).values(), by_autograd(inputs), strict=True):
         assert expected.values.shape == gradient.shape

@@ -25,5 +25,6 @@ FP16 = DType("fp16", 2, "float16", ("half", "f16"), 0.1)
 BF16 = DType("bf16", 2, "bfloat16", (), 0.5)
 FP32 = DType("fp32", 4, "float32", ("float", "single", "f32"), 0.05, unit_normal_limit=3e-6)
 BOOL = DType("bool", 1, "bool")
+INT64 = DType("int64", 8, "int64")
 
 DTYPES = {dtype.name: dtype for dtype in (FP16, BF16, FP32)}  # those of queries, keys and values

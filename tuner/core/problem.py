@@ -17,6 +17,7 @@ CHOICES = {
 }
 SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len")
 HEAD_DIMS = ("head_dim", "v_head_dim")
+MAX_DROPOUT = 0.999  # kernels take 1 - p in fp32
 MAX_SIZE = 2**30  # kernels add two lengths in 32 bits
 
 # What release 0.1 knew. Its files, users' templates and exported C++ know no more, so these two
@@ -44,6 +45,8 @@ class Variant:
     softcap: bool
     operation: str = "forward"
     mask_gradient: bool = False
+    sinks: bool = False
+    dropout: bool = False
 
     @property
     def element(self) -> DType:
@@ -71,6 +74,8 @@ class Variant:
             softcap=12.0 if self.softcap else None,
             operation=self.operation,
             mask_gradient=self.mask_gradient,
+            sinks=self.sinks,
+            dropout=0.3 if self.dropout else 0.0,
             **sizes_and_band,
         )
 
@@ -84,6 +89,9 @@ class Variant:
             "V_HEAD_DIM": self.v_head_dim,
             "SOFTCAP": self.softcap,
             **({"MASK_GRADIENT": self.mask_gradient} if self.operation == "backward" else {}),
+            # A user's template gets no macro that the release did not give it.
+            **({"WITH_SINKS": 1} if self.sinks else {}),
+            **({"WITH_DROPOUT": 1} if self.dropout else {}),
         }
 
 
@@ -114,6 +122,8 @@ class Problem:
     operation: str = "forward"
     mask_gradient: bool = False  # the backward pass also gives the bias's gradient
     deterministic: bool = False  # the backward pass may not add in whatever order is fastest
+    sinks: bool = False
+    dropout: float = 0.0  # the probability
 
     def __post_init__(self) -> None:
         settle = object.__setattr__
@@ -150,6 +160,8 @@ class Problem:
                 raise UsageError(f"{name} {reach} is negative; leave it out for no bound")
         if self.softcap is not None and not 0 < self.softcap < math.inf:
             raise UsageError(f"softcap must be above 0, not {self.softcap}; leave it out for none")
+        if not 0 <= self.dropout <= MAX_DROPOUT:
+            raise UsageError(f"dropout must be from 0 to {MAX_DROPOUT}, not {self.dropout}")
 
     @property
     def element(self) -> DType:
@@ -192,6 +204,8 @@ class Problem:
             self.softcap is not None,
             self.operation,
             self.mask_gradient,
+            self.sinks,
+            self.dropout > 0,
         )
 
     def stated(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.paths import shipped
-from tuner.core.problem import Problem, Variant, round_up
+from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, round_up
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import oversized_head
 
@@ -25,6 +25,7 @@ _PARAMETERS = {
 class Cpu(Family):
     name = "cpu"
     path = shipped("kernels") / "cpu" / "attention.cpp"
+    features = RELEASED_FEATURES | {"sinks", "dropout"}
     parameters = _PARAMETERS
     entry = "attention_cpu"
 

@@ -22,7 +22,7 @@ class CpuBackward(Cpu):
     path = shipped("kernels") / "cpu" / "backward" / "attention.cpp"
     parameters = _PARAMETERS
     operation = BACKWARD
-    features = BACKWARD_FEATURES
+    features = BACKWARD_FEATURES | {"sinks", "dropout"}
     entry = "attention_backward_cpu"
 
     def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:

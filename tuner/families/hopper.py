@@ -18,7 +18,7 @@ _WORKING_REGISTERS = 28  # beside the matrices; with fewer the assembler seriali
 class Hopper(Family):
     name = "hopper"
     path = shipped("kernels") / "hopper" / "attention.cu"
-    features = RELEASED_FEATURES - {"dtype=fp32"}
+    features = RELEASED_FEATURES - {"dtype=fp32"} | {"sinks", "dropout"}
     parameters = {  # noqa: RUF012
         "nthreads": Parameter((256, 384, 512, 640), 384),
         "occupancy": Parameter((1, 2), 1),

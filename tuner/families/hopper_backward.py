@@ -26,7 +26,7 @@ class HopperBackward(Family):
     name = "hopper.backward"
     path = shipped("kernels") / "hopper" / "backward" / "attention.cu"
     operation = BACKWARD
-    features = BACKWARD_FEATURES - {"dtype=fp32", "mask_gradient"}
+    features = BACKWARD_FEATURES - {"dtype=fp32", "mask_gradient"} | {"sinks", "dropout"}
     parameters = {  # noqa: RUF012
         "nthreads": Parameter((256, 384, 512), 384),
         "occupancy": Parameter((1, 2), 1),
@@ -140,7 +140,7 @@ def _gradient_columns(variant: Variant, config: Config) -> tuple[int, int]:
 
 
 def _terms_bytes(variant: Variant, config: Config) -> int:
-    return 4 * config["nbatch_fa"] * (3 if variant.mask.startswith("bias") else 2)
+    return 4 * config["nbatch_fa"] * (2 + variant.mask.startswith("bias") + variant.dropout)
 
 
 def _shared_bytes(variant: Variant, config: Config) -> int:

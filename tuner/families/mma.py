@@ -6,7 +6,7 @@ from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.paths import shipped
-from tuner.core.problem import Problem, Variant, ceil_div
+from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, ceil_div
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
 from tuner.families.mma_shape import TILE, Shape
@@ -19,6 +19,7 @@ _SWITCH = (False, True)
 class Mma(Family):
     name = "mma"
     path = shipped("kernels") / "mma" / "attention.cu"
+    features = RELEASED_FEATURES | {"sinks", "dropout"}
     parameters = {  # noqa: RUF012 - never changed
         "nthreads": Parameter(range(32, 513, 32), 128),
         "occupancy": Parameter(range(1, 17), 1),

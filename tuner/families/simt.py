@@ -6,7 +6,7 @@ from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.paths import shipped
-from tuner.core.problem import Problem, Variant, ceil_div
+from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, ceil_div
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
 from tuner.families.splits import choose_splits, with_merge
@@ -19,6 +19,7 @@ _BOOKKEEPING_REGISTERS = 24
 class Simt(Family):
     name = "simt"
     path = shipped("kernels") / "simt" / "attention.cu"
+    features = RELEASED_FEATURES | {"sinks"}
     parameters = {  # noqa: RUF012 - never changed
         "nthreads": Parameter((64, 128, 256, 512), 128),
         "occupancy": Parameter(range(1, 17), 2),

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tuner.core.dtypes import BOOL, DTYPES, DType
+from tuner.core.dtypes import BOOL, DTYPES, INT64, DType
 from tuner.core.problem import Problem, Variant
 from tuner.operations import operation_of
 from tuner.operations.operands import Layout, Operand
@@ -90,11 +90,14 @@ def random_inputs(
         if element is BOOL:
             flags = torch.empty(sizes, dtype=dtype, device=device)
             return flags.bernoulli_(0.8, generator=generator)
+        if element is INT64:
+            return torch.empty(sizes, dtype=dtype, device=device).random_(generator=generator)
         if operand.layout is Layout.ROWS and problem.layout == "blhd":
             swapped = (sizes[0], sizes[2], sizes[1], sizes[3])
             rows = torch.randn(swapped, dtype=dtype, device=device, generator=generator)
             return rows.transpose(1, 2)
-        return torch.randn(sizes, dtype=dtype, device=device, generator=generator)
+        values = torch.randn(sizes, dtype=dtype, device=device, generator=generator)
+        return values if operand.spread == 1 else values * operand.spread
 
     operation = operation_of(problem)
     operands = present(operation.read, problem.variant(fp32_bias))

@@ -23,6 +23,7 @@ class Operand:
     element: Callable[[Variant], DType | None]  # None where the variant has no such tensor
     layout: Layout = Layout.ROWS
     optional: bool = False  # a call may leave it out, and the kernel then gets a null pointer
+    spread: float = 1.0  # of its random values
 
     def sizes(self, problem: Problem) -> tuple[int, ...]:
         if self.layout is Layout.MASK:
@@ -31,5 +32,5 @@ class Operand:
 
     def padded_sizes(self, problem: Problem) -> tuple[int, ...]:
         """As a kernel has them."""
-        *outer, inner = sizes = self.sizes(problem)
-        return (*outer, round_up(inner, 8)) if self.layout is Layout.ROWS else sizes
+        sizes = self.sizes(problem)
+        return (*sizes[:-1], round_up(sizes[-1], 8)) if self.layout is Layout.ROWS else sizes

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tuner.operations import dropout
 from tuner.operations.inputs import Inputs
 
 CHUNK_ELEMENTS = 2**23  # bounds the memory of one step, whatever the problem's size
@@ -60,11 +61,28 @@ class Piece:
         offsets = torch.arange(problem.kv_len, device=self.rows.device) - self.rows[:, None]
         return scores.masked_fill((offsets < first) | (offsets > last), -math.inf), tanh, largest
 
+    def softmax(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights, which are 0 in a row that sees no key, and the log-sum-exp."""
+        if (sinks := self.inputs.further.get("sinks")) is not None:
+            column = sinks[self.row_index[1], None].to(scores.dtype).expand(*scores.shape[:2], 1)
+            scores = torch.cat([scores, column], -1)
+        lse = scores.logsumexp(-1)
+        weights = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)
+        return weights[..., : self.inputs.problem.kv_len], lse
 
-def softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights, which are 0 in a row that sees no key, and the log-sum-exp."""
-    lse = scores.logsumexp(-1)
-    return scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0), lse
+    def dropped(self, values: Tensor) -> Tensor:
+        """Dropout, applied to one value for each score."""
+        problem = self.inputs.problem
+        if not problem.dropout:
+            return values
+        keys = torch.arange(problem.kv_len, device=self.rows.device)
+        indices = (self.heads[:, None, None], self.rows[:, None], keys)
+        kept = dropout.kept(problem.dropout, self.inputs.further["dropout_seed"], *indices)
+        return values.where(kept, 0) * dropout.gain(problem.dropout)
+
+    def output(self, weights: Tensor) -> Tensor:
+        values = self.keys_of(self.inputs.value)
+        return self.rounded(product(self.rounded(self.dropped(weights)), values))
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

@@ -87,6 +87,7 @@ struct Scores {
   template <GradientOf kWanted>
   INLINED void differentiate(const RowTile& tile, int index, int first_key, Range vectors) {
     const AttentionArgs& args = tile.args;
+    const Dropout dropout(args);
     const Row row = tile.rows[index];
     const RowTerms terms = tile.terms[index];
     for (int vector = vectors.begin; vector < vectors.end; ++vector) {
@@ -100,12 +101,15 @@ struct Scores {
       if (!row.visible.covers({key, key + kLanes})) {
         weight = lanes_within(row.visible, key) ? weight : Floats{};
       }
-      Floats gradient = weight * (gradients.rows[index][vector] - terms.delta);
+      const Bits key_words = dropout.of_key(Bits(lane_numbers(kEachLane) + key));
+      const Floats gain =
+          dropout.apply(broadcast(Dropout::gain(args)), Bits{} + row.dropout_word, key_words);
+      Floats gradient = weight * (gain * gradients.rows[index][vector] - terms.delta);
       if (SOFTCAP && kWanted == GradientOf::kProducts) {
         const Floats tanh = capped * (1 / args.softcap);
         gradient *= 1 - tanh * tanh;
       }
-      weights.rows[index][vector] = weight;
+      weights.rows[index][vector] = gain * weight;
       gradients.rows[index][vector] = gradient;
     }
   }

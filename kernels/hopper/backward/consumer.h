@@ -38,7 +38,8 @@ class TileWork {
     const Sequence sequence = tile_.sequence(args_);
     const int head = tile_.kv_head, key = weights_.warp_key();
     dk_.store(args_.key_gradient, args_.key_gradient_strides, sequence, head, key, args_.scale);
-    dv_.store(args_.value_gradient, args_.value_gradient_strides, sequence, head, key, 1.0f);
+    dv_.store(args_.value_gradient, args_.value_gradient_strides, sequence, head, key,
+              Dropout::gain(args_));
   }
 
  private:
@@ -56,12 +57,12 @@ class TileWork {
     if (SOFTCAP) sm90a::wgmma_wait<0>(gradients);
     sm90a::wgmma_wait<1>(scores);
     weights_.from_products(now, scores, gradients);
-    if (EARLY_DV) dv_.start(PackedScores(scores), output_gradients);
+    if (EARLY_DV) dv_.start(weights_.kept(now, scores), output_gradients);
 
     sm90a::wgmma_wait<EARLY_DV>(gradients);
     weights_.to_score_gradients(now, scores, gradients);
     const PackedScores score_gradients(gradients);
-    if (!EARLY_DV) dv_.start(PackedScores(scores), output_gradients);
+    if (!EARLY_DV) dv_.start(weights_.kept(now, scores), output_gradients);
     dq_.pool(now, score_gradients);
 
     const bool is_due = !DELAY_DQ || due.head >= 0;

@@ -2,6 +2,7 @@
 // tuner/families/hopper_backward.py mirrors them.
 #pragma once
 
+#include "common/dropout.h"
 #include "common/row_terms.h"
 #include "hopper/panels.h"
 #include "hopper/ring.h"
@@ -30,10 +31,10 @@ struct Slice {
 };
 constexpr int kSlices = ceil_div(HEAD_DIM, kWarpRows), kPieces = ceil_div(kSlices, 4);
 
-// The RowTerms of a step's rows.
+// The RowTerms of a step's rows, and the bits of their words for dropout.
 struct alignas(16) StepTerms {
-  enum Term { kOffset, kDelta, kLostBits };
-  float of[2 + kHasBias][kStepRows];
+  enum Term { kOffset, kDelta, kLostBits = 1 + kHasBias, kDropoutWord = kLostBits + WITH_DROPOUT };
+  float of[kDropoutWord + 1][kStepRows];
 };
 
 // kTileKeys keys of one KV head. Its steps take the blocks of rows that see these keys, from the

@@ -38,7 +38,12 @@ DEVICE void prepare_rows(const BackwardArgs& args, const RowBlock& block, int wa
     if (lane_index() % kRowLanes != 0) continue;
     terms.of[terms.kOffset][row] = found.offset;
     terms.of[terms.kDelta][row] = found.delta;
-    if constexpr (kHasBias) terms.of[kHasBias * terms.kLostBits][row] = found.lost_bits;
+    if constexpr (kHasBias) terms.of[terms.kLostBits][row] = found.lost_bits;
+    if constexpr (WITH_DROPOUT) {
+      const unsigned word =
+          Dropout(args).of_row(block.sequence.batch, block.head, block.first_row + row);
+      terms.of[terms.kDropoutWord][row] = gpu::from_bits(word);
+    }
   }
 }
 

@@ -1,7 +1,7 @@
 // From products to weights and to the scores' gradients, for a consumer's keys and a step's rows.
 #pragma once
 
-#include "hopper/backward/layout.h"
+#include "hopper/backward/products.h"
 
 struct Step {
   int head, first_row;
@@ -11,7 +11,14 @@ struct Step {
 class Weights {
  public:
   DEVICE Weights(const BackwardArgs& args, const Tile& tile, int first_key)
-      : args_(args), tile_(tile), warp_key_(first_key + uniform(warp_index() % 4) * kWarpRows) {}
+      : args_(args),
+        tile_(tile),
+        warp_key_(first_key + uniform(warp_index() % 4) * kWarpRows),
+        dropout_(args) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      key_words_[half] = dropout_.of_key(unsigned(warp_key_ + lane_row(half)));
+    }
+  }
 
   DEVICE int warp_key() const { return warp_key_; }
 
@@ -22,12 +29,13 @@ class Weights {
       scores[i] = scoring.deferred_score(scores[i]);
       if constexpr (SOFTCAP) {
         const float tanh = scores[i] * gpu::reciprocal(args_.softcap);
-        gradients[i] = (gradients[i] - terms(step, i).delta) * (1 - tanh * tanh);
+        gradients[i] = centred(step, i, gradients[i]) * (1 - tanh * tanh);
       }
     }
     if constexpr (MASK != MASK_NONE) apply_mask_tensor(step, scores);
     UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
-      scores[i] = terms(step, i).weight(scores[i], scoring);
+      const RowTerms terms{term(step, i, StepTerms::kOffset), term(step, i, StepTerms::kLostBits)};
+      scores[i] = terms.weight(scores[i], scoring);
     }
     // The assembler moves a wgmma wait up as far as the nearest branch. This one keeps the wait for
     // V dO^T behind the exponentials.
@@ -35,25 +43,38 @@ class Weights {
     if (!all_see_all(step)) hide_outside_band(step, scores);
   }
 
+  // The weights that dropout keeps, still without its gain.
+  DEVICE PackedScores kept(const Step& step, const Scores& weights) const {
+    Scores some;
+    UNROLL for (int i = 0; i < kStepRows / 2; ++i) some[i] = if_kept(step, i, weights[i]);
+    return PackedScores(some);
+  }
+
   // Turns V dO^T into dS^T, in place.
   DEVICE void to_score_gradients(const Step& step, const Scores& weights, Scores& gradients) const {
     UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
-      gradients[i] = weights[i] * (SOFTCAP ? gradients[i] : gradients[i] - terms(step, i).delta);
+      gradients[i] = weights[i] * (SOFTCAP ? gradients[i] : centred(step, i, gradients[i]));
     }
   }
 
  private:
   DEVICE Sequence sequence() const { return tile_.sequence(args_); }
 
-  // Those of an accumulator's row. Two adjacent rows share each read.
-  DEVICE static RowTerms terms(const Step& step, int accumulator) {
-    auto read = [&](int term) {
-      const float* row = shared().terms[step.turn % NSTAGES].of[term] + lane_column();
-      const auto pair = *reinterpret_cast<const Vector<float, 2>*>(row + accumulator / 4 * 8);
-      return pair.at[accumulator % 2];
-    };
-    const float lost_bits = kHasBias ? read(StepTerms::kLostBits) : 0;
-    return {read(StepTerms::kOffset), lost_bits, read(StepTerms::kDelta)};
+  // That of an accumulator's row. Two adjacent rows share each read.
+  DEVICE static float term(const Step& step, int accumulator, StepTerms::Term wanted) {
+    const float* row = shared().terms[step.turn % NSTAGES].of[wanted] + lane_column();
+    return reinterpret_cast<const Vector<float, 2>*>(row + accumulator / 4 * 8)
+        ->at[accumulator % 2];
+  }
+
+  DEVICE float if_kept(const Step& step, int i, float value) const {
+    const unsigned row_word = gpu::to_bits(term(step, i, StepTerms::kDropoutWord));
+    return dropout_.apply(value, row_word, key_words_[half_of(i)]);
+  }
+
+  // A weight's gradient, less the row's mean one.
+  DEVICE float centred(const Step& step, int i, float product) const {
+    return Dropout::gain(args_) * if_kept(step, i, product) - term(step, i, StepTerms::kDelta);
   }
 
   // Rows past the end need no test, since their terms give every key the weight 0.
@@ -104,4 +125,6 @@ class Weights {
   const BackwardArgs& args_;
   const Tile& tile_;
   const int warp_key_;
+  const Dropout dropout_;
+  unsigned key_words_[2];
 };

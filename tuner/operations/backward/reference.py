@@ -12,7 +12,7 @@ from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.operations.expected import Expected, Reference, largest_gap
 from tuner.operations.inputs import Inputs
-from tuner.operations.plain import CHUNK_ELEMENTS, Piece, pick, product, softmax
+from tuner.operations.plain import CHUNK_ELEMENTS, Piece, pick, product
 
 _SAMPLE_SCORES = 2**22
 _FP32_EPSILON = torch.finfo(torch.float32).eps
@@ -28,8 +28,8 @@ def with_forward_results(inputs: Inputs) -> Inputs:
     precision = torch.float64 if output.dtype == torch.float32 else torch.float32
     with torch.autocast(device.type, enabled=False), torch.no_grad():
         for piece in _pieces(inputs, heads, precision, elements):
-            weights, row_lse = softmax(piece.scores()[0])
-            rows = product(piece.rounded(weights), piece.keys_of(inputs.value))
+            weights, row_lse = piece.softmax(piece.scores()[0])
+            rows = piece.output(weights)
             output[piece.row_index], lse[piece.row_index] = rows.to(output.dtype), row_lse.float()
     return replace(inputs, further={**inputs.further, "output": output, "lse": lse})
 
@@ -116,22 +116,22 @@ class _Gradients:
         key, value = piece.keys_of(inputs.key), piece.keys_of(inputs.value)
         scores, tanh, largest_score = piece.scores()
         self.largest_score = max(self.largest_score, largest_score)
-        weights, _ = softmax(scores)
+        weights, _ = piece.softmax(scores)
         is_exact = piece.precision == torch.float64
-        output = product(weights, value) if is_exact else piece.rows_of(further["output"])
+        output = piece.output(weights) if is_exact else piece.rows_of(further["output"])
         delta = (d_output * output).sum(-1, keepdim=True)
         if (d_lse := further["lse_gradient"]) is not None:
             delta = delta - piece.rows_of(d_lse)[..., None]
-        d_weights = product(d_output, value.mT)
+        kept, d_weights = piece.dropped(weights), piece.dropped(product(d_output, value.mT))
         d_scores = weights * (d_weights - delta)
         d_products = piece.rounded(d_scores if tanh is None else d_scores * (1 - tanh**2))
-        factors = (piece.rounded(weights), d_output, d_products, query, key, d_scores)
+        factors = (piece.rounded(kept), d_output, d_products, query, key, d_scores)
         self._add_terms(self.sums, piece, inputs.scale, *factors)
         if is_exact:
             # dO . V is a sum too, and can be far smaller than its own terms.
             spread = product(d_output**2, value.mT**2).sqrt()
             terms = weights * spread.maximum(d_weights.abs() + delta.abs())
-            squares = (factor**2 for factor in (weights, d_output, terms, query, key, terms))
+            squares = (factor**2 for factor in (kept, d_output, terms, query, key, terms))
             self._add_terms(self._squares, piece, inputs.scale**2, *squares)
 
     def _add_terms(

@@ -4,7 +4,7 @@ from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tuner.core.dtypes import FP32
+from tuner.core.dtypes import FP32, INT64
 from tuner.core.problem import Problem
 from tuner.operations.forward.baselines import BASELINES
 from tuner.operations.operands import Layout, Operand
@@ -27,7 +27,8 @@ class AttentionArgs(Structure):
         ("mask_strides", c_int64 * 4),
         *((name, c_int) for name in ("batch", "heads", "kv_heads", "q_len", "kv_len")),
         *((name, c_int) for name in ("band_first", "band_last")),
-        *((name, c_float) for name in ("scale", "softcap")),
+        *((name, c_float) for name in ("scale", "softcap", "dropout")),
+        *((name, c_void_p) for name in ("dropout_seed", "sinks")),
     )
 
 
@@ -38,6 +39,11 @@ class Forward(Operation):
         Operand("key", (*_KEYS, "head_dim"), lambda variant: variant.element),
         Operand("value", (*_KEYS, "v_head_dim"), lambda variant: variant.element),
         Operand("mask", (*_QUERIES, "kv_len"), lambda variant: variant.mask_element, Layout.MASK),
+        # Unit-normal sinks would weigh nothing beside a long row of scores.
+        Operand(
+            "sinks", ("heads",), lambda v: FP32 if v.sinks else None, Layout.CONTIGUOUS, spread=8
+        ),
+        Operand("dropout_seed", (), lambda v: INT64 if v.dropout else None, Layout.CONTIGUOUS),
     )
     written = (
         Operand("output", (*_QUERIES, "v_head_dim"), lambda variant: variant.element),

@@ -10,7 +10,7 @@ from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.operations.expected import Expected, Reference, largest_gap
 from tuner.operations.inputs import Inputs
-from tuner.operations.plain import CHUNK_ELEMENTS, Piece, pick, product, softmax
+from tuner.operations.plain import CHUNK_ELEMENTS, Piece, pick
 
 _SAMPLE_SCORES = 2**23
 _NEGLIGIBLE_DISTANCE = 16.0  # a score so far below its row's largest weighs less than fp32 shows
@@ -64,9 +64,5 @@ def _attend(
     """The output, the log-sum-exp and the largest score's size. fp32 rounds as a kernel does."""
     piece = Piece(inputs, heads, rows, precision)
     scores, _, largest_score = piece.scores()
-    weights, lse = softmax(scores)
-    return (
-        piece.rounded(product(piece.rounded(weights), piece.keys_of(inputs.value))),
-        lse,
-        largest_score,
-    )
+    weights, lse = piece.softmax(scores)
+    return piece.output(weights), lse, largest_score
