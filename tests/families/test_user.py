@@ -60,7 +60,7 @@ print(json.dumps([vars(before), warned, vars(after), error, vars(refused)]))
 def altered(example, folder, *replacements):
     shutil.copytree(example.parent, folder / "kernel", dirs_exist_ok=True)
     for old, new in zip(replacements[::2], replacements[1::2], strict=True):
-        (path,) = [p for p in (folder / "kernel").iterdir() if old in p.read_text()]
+        (path,) = [p for p in (folder / "kernel").glob("*.*") if old in p.read_text()]
         path.write_text(path.read_text().replace(old, new))
     return folder / "kernel" / example.name
 

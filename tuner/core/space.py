@@ -168,6 +168,8 @@ def parse_space(text: str, path: Path) -> Space:
         targets = {name: _table(table[name], name) for name in _TARGETS if name in table}
         fact_names, reserved = ((), ()) if "command" in targets else (FACT_NAMES, _RESERVED_NAMES)
         parameters = _parameters(_table(table.get("parameters", {}), "parameters"), reserved)
+        if not (parameters or "python" in targets.get("kernel", ())):
+            raise UsageError("[parameters] is missing or empty; list each as name = [values]")
         constraints = table.get("constraints", [])
         if not isinstance(constraints, list) or not all(isinstance(c, str) for c in constraints):
             raise UsageError("constraints must be a list of expressions in quotes")
@@ -190,8 +192,6 @@ def _table(value: object, name: str) -> dict[str, Any]:
 
 
 def _parameters(table: dict[str, Any], taken: tuple[str, ...]) -> dict[str, tuple[Value, ...]]:
-    if not table:
-        raise UsageError("[parameters] is missing or empty; list each as name = [values]")
     limits.PARAMETERS.check(len(table), "[parameters]")
     for name, values in table.items():
         if name == "constraints":

@@ -52,6 +52,7 @@ class Family(ABC):
     operation: Operation = FORWARD
     features: frozenset[str] = RELEASED_FEATURES  # a problem with any other is refused
     contiguous: bool = False  # it ignores strides, so that other tensors are copied for it
+    takes_scale: bool = True  # one that does not serves only the default scale
     writes_lse: bool = True  # one that does not serves no call that needs the log-sum-exp
 
     @final

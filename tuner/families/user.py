@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import itertools
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -32,9 +33,12 @@ def read_kernel(path: Path) -> "UserKernel":
 
 
 def user_kernel(space: Space) -> "UserKernel":
-    from tuner.families.user_template import TemplateKernel  # it imports this module
+    # Both import this module.
+    from tuner.families.user_function import PythonKernel
+    from tuner.families.user_template import TemplateKernel
 
-    return TemplateKernel(space)
+    is_function = "python" in space.targets.get("kernel", ())
+    return PythonKernel(space) if is_function else TemplateKernel(space)
 
 
 class UserKernel(Family):
@@ -102,14 +106,16 @@ class UserKernel(Family):
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
         """What a start leaves out takes the first value that fits."""
 
-        def first(values: Config) -> Config | None:
+        def first(values: Config) -> list[Config]:
             try:
-                return next(self._fitting(self.space.fixed(values), problem, device), None)
+                fitting = self._fitting(self.space.fixed(values), problem, device)
+                return list(itertools.islice(fitting, 1))
             except UsageError:
-                return None
+                return []
 
-        points = filter(None, map(first, self.space.starting_points(padded_facts(problem, device))))
-        return list(dict.fromkeys(points)) or list(filter(None, [first(Config())]))
+        listed = self.space.starting_points(padded_facts(problem, device))
+        points = dict.fromkeys(point for values in listed for point in first(values))
+        return list(points) or first(Config())
 
     def space_refusal(self, problem: Problem, device: Device) -> str | None:
         """Why no config can be tried on this problem. Raises UsageError for a bad expression."""

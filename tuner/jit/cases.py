@@ -63,9 +63,12 @@ class Case:
 
 def real_cases(inputs: Inputs) -> tuple[Case, Case]:
     """The timed shape, on the unit-normal inputs that are timed and with peaked scores."""
-    peaked = inputs.changed(scale=inputs.scale * _PEAK)
     plain = Case("the timed shape", inputs, unit_normal=True)
-    return plain, Case("the timed shape with peaked scores", peaked, twin=plain)
+    return plain, Case("the timed shape with peaked scores", peaked(inputs), twin=plain)
+
+
+def peaked(inputs: Inputs) -> Inputs:
+    return inputs.changed(scale=inputs.scale * _PEAK)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +125,19 @@ def awkward_cases(
     They replace the awkward problems one for one, and None leaves one out. A user's kernel makes no
     promise about extreme values, so it is spared those.
     """
-    cases, fp32_bias = [], variant.mask == "bias_fp32"
+    cases = [Case(name, inputs) for name, inputs in awkward_inputs(variant, device, stand_ins)]
+    fp32_bias = variant.mask == "bias_fp32"
+    for awkward, make_extreme in () if stand_ins else _EXTREMES[variant.operation].items():
+        inputs, answer = make_extreme(random_inputs(awkward.problem(variant), device, 0, fp32_bias))
+        cases.append(Case(awkward.name, inputs, answer=answer))
+    return tuple(cases)
+
+
+def awkward_inputs(
+    variant: Variant, device: torch.device, stand_ins: tuple[Problem | None, ...] = ()
+) -> list[tuple[str, Inputs]]:
+    """The names and inputs of `awkward_cases`, less those with extreme values."""
+    named, fp32_bias = [], variant.mask == "bias_fp32"
     originals = awkward_problems(variant)
     for seed, problem in enumerate(stand_ins or originals):
         if problem is None:
@@ -132,19 +147,11 @@ def awkward_cases(
             _hide_keys(inputs.mask)
         key, value = _followed_by_nan(inputs.key), _followed_by_nan(inputs.value)
         inputs = inputs.changed(key=key, value=value, scale=inputs.scale * _PEAK)
-        name = _AWKWARD[seed].name if problem == originals[seed] else str(problem)
-        cases.append(Case(name, inputs))
-    if not cases:
-        return ()
-
-    plain = cases[0].inputs
-    query, key = torch.full_like(plain.query, 30), torch.full_like(plain.key, -30)
-    low = plain.changed(query=query, key=key, scale=0.125)
-    cases.append(Case("very low scores", low))
-    for awkward, make_extreme in () if stand_ins else _EXTREMES[variant.operation].items():
-        inputs, answer = make_extreme(random_inputs(awkward.problem(variant), device, 0, fp32_bias))
-        cases.append(Case(awkward.name, inputs, answer=answer))
-    return tuple(cases)
+        named.append((_AWKWARD[seed].name if problem == originals[seed] else str(problem), inputs))
+    for _, plain in named[:1]:
+        query, key = torch.full_like(plain.query, 30), torch.full_like(plain.key, -30)
+        named.append(("very low scores", plain.changed(query=query, key=key, scale=0.125)))
+    return named
 
 
 def _hide_keys(mask: Tensor) -> None:

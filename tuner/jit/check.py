@@ -13,10 +13,12 @@ from tuner.core.config import Config
 from tuner.core.problem import Problem
 from tuner.families.stand_ins import stand_in
 from tuner.families.user import UserKernel
+from tuner.families.user_template import TemplateKernel
 from tuner.jit.cases import Case, awkward_cases, awkward_problems
+from tuner.jit.function import BadResult
 from tuner.jit.kernel import Kernel
 from tuner.operations.expected import largest_gap
-from tuner.operations.inputs import packed, torch_dtype
+from tuner.operations.inputs import Inputs, packed, torch_dtype
 from tuner.operations.operands import Operand
 from tuner.store.cache import cache_key, has_passed, note_passed
 
@@ -63,20 +65,24 @@ def check(kernel: Kernel, cases: Iterable[Case]) -> Verdict:
 
 
 def awkward_cases_for(kernel: Kernel, served: Problem) -> tuple[Case, ...]:
-    """A user's kernel that refuses one gets a stand-in for it. Empty if that leaves too few.
+    """`served` is any problem that the kernel serves. Empty if it serves too few small ones."""
+    variant, device = kernel.variant, kernel.backend.torch_device
+    if not isinstance(kernel.family, UserKernel):
+        return awkward_cases(variant, device)
+    found = stand_ins(kernel, served)
+    return awkward_cases(variant, device, found) if found else ()
 
-    `served` is any problem that the kernel serves.
-    """
-    family, variant, backend = kernel.family, kernel.variant, kernel.backend
-    if not isinstance(family, UserKernel):
-        return awkward_cases(variant, backend.torch_device)
+
+def stand_ins(kernel: Kernel, served: Problem) -> tuple[Problem | None, ...]:
+    """Each awkward problem, or a like one that a user's kernel serves. Empty if too few are."""
 
     def is_served(problem: Problem) -> bool:
-        return isinstance(family.resolve(kernel.config, problem, backend.device), Config)
+        config = kernel.family.resolve(kernel.config, problem, kernel.backend.device)
+        return isinstance(config, Config)
 
-    found = tuple(stand_in(awkward, served, is_served) for awkward in awkward_problems(variant))
-    is_enough = len(found) - found.count(None) >= _FEWEST_AWKWARD
-    return awkward_cases(variant, backend.torch_device, found) if is_enough else ()
+    awkward = awkward_problems(kernel.variant)
+    found = tuple(stand_in(problem, served, is_served) for problem in awkward)
+    return found if len(found) - found.count(None) >= _FEWEST_AWKWARD else ()
 
 
 def check_fully(kernel: Kernel, served: Problem, real: Iterable[Case] = ()) -> Verdict:
@@ -89,17 +95,18 @@ def check_fully(kernel: Kernel, served: Problem, real: Iterable[Case] = ()) -> V
 
 
 def remember_pass(kernel: Kernel) -> None:
-    if not passed_before(kernel):
+    if kernel.digest and not passed_before(kernel):
         note_passed(_pass_key(kernel))
 
 
 def passed_before(kernel: Kernel) -> bool:
-    return has_passed(_pass_key(kernel))
+    """Never for a Python function, which runs whatever its libraries hold today."""
+    return bool(kernel.digest) and has_passed(_pass_key(kernel))
 
 
 def _pass_key(kernel: Kernel) -> str:
     config, device = sorted(kernel.config.items()), kernel.backend.device
-    code = (kernel.binary.digest, kernel.family.source_hash)  # a user's launch is in the second
+    code = (kernel.digest, kernel.family.source_hash)  # a user's launch is in the second
     return cache_key(_CHECK_VERSION, code, kernel.variant, config, device.identity)
 
 
@@ -114,8 +121,8 @@ def _blames_strides(kernel: Kernel, failed: Case) -> bool:
 def _run(kernel: Kernel, case: Case) -> Verdict:
     """Launches twice, the second time without the optional results."""
     inputs = kernel.conform(case.inputs)
-    if kernel.family.contiguous and inputs is not case.inputs:
-        case = Case(case.name, inputs, answer=case.reference)  # so that the copies are watched
+    if isinstance(kernel.family, UserKernel) and inputs is not case.inputs:
+        case = _restated(case, inputs)
     binding, device = kernel.bind(inputs), inputs.query.device
 
     def guarded(operand: Operand) -> _Guarded:
@@ -123,10 +130,14 @@ def _run(kernel: Kernel, case: Case) -> Verdict:
 
     first = {operand: guarded(operand) for operand in binding.written}
     second = {operand: guarded(operand) for operand in binding.written if not operand.optional}
-    for buffers in (first, second):
-        binding.launch(
-            *inputs.tensors, *(buffers[o].inside if o in buffers else None for o in first)
-        )
+    try:
+        for buffers in (first, second):
+            binding.launch(
+                *inputs.tensors, *(buffers[o].inside if o in buffers else None for o in first)
+            )
+    except BadResult as fault:
+        case.restore()
+        return Verdict(f"on {case.name}: {fault}", math.inf, case.expected.tolerance, 0)
     results = binding.unpadded(buffer.inside for buffer in first.values())
     errors = {o: case.reference[o.name].error(r) for o, r in zip(first, results, strict=True)}
     passed = Verdict(
@@ -147,7 +158,8 @@ def _run(kernel: Kernel, case: Case) -> Verdict:
             return failed(f"{count} are unwritten or not finite", error=math.inf)
         if error > expected.tolerance:
             above = f"is above the tolerance {expected.tolerance:.3g}"
-            if operand.optional and isinstance(kernel.family, UserKernel) and result.isnan().all():
+            is_template = isinstance(kernel.family, TemplateKernel)
+            if is_template and operand.optional and result.isnan().all():
                 above += _LSE_HINT
             return failed(f"{expected.label} error {error:.3g} {above}")
         if operand not in second or torch.equal(result, again := second[operand].inside):
@@ -157,6 +169,13 @@ def _run(kernel: Kernel, case: Case) -> Verdict:
         if largest_gap(result.float(), again.float()) > expected.tolerance:
             return failed(f"two launches differ by more than the tolerance in the {expected.label}")
     return passed
+
+
+def _restated(case: Case, given: Inputs) -> Case:
+    """The case on the copies that a kernel is given, so that a change to those is noticed too."""
+    # A scale that has moved into the query has rounded it, unless by a power of two.
+    is_exact = math.log2(case.inputs.scale / given.scale).is_integer()
+    return Case(case.name, given, answer=case.reference if is_exact else None)
 
 
 class _Guarded:

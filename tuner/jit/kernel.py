@@ -15,6 +15,7 @@ from tuner.backends.backend import Backend
 from tuner.backends.compiler import Binary
 from tuner.backends.plan import Plan
 from tuner.core.config import Config
+from tuner.core.dtypes import DType
 from tuner.core.problem import Problem, Variant
 from tuner.families.family import Family
 from tuner.operations.inputs import Inputs, conform, kernel_strides, packed, torch_dtype
@@ -38,14 +39,16 @@ class Kernel:
         self.variant = variant
         self.config = config
         self.binary = binary
-        written = present(family.operation.written, variant)
-        self.written = {
-            o: element for o, element in written if family.writes_lse or o.name != "lse"
-        }
+        self.written = written_operands(family, variant)
         key = (backend.torch_device, binary.digest)
         if key not in _modules:
             _modules[key] = backend.load(binary.code)
         self.module = _modules[key]
+
+    @property
+    def digest(self) -> str | None:
+        """Of all the code that a call runs; None where that cannot be known."""
+        return self.binary.digest
 
     def plan(self, problem: Problem) -> Plan:
         return self.family.plan(problem, self.variant, self.config, self.backend.device)
@@ -85,7 +88,7 @@ class Binding:
         problem, query, plan = inputs.problem, inputs.query, kernel.plan(inputs.problem)
         heads_inside = query.stride(1) < query.stride(2)  # results follow the query's layout
         self.written = {
-            operand: _new_view(operand, problem, element.bytes, heads_inside)
+            operand: new_view(operand, problem, element.bytes, heads_inside)
             for operand, element in kernel.written.items()
         }
         views = {
@@ -131,7 +134,12 @@ class Binding:
         return [result[..., :width] for result, width in zip(results, widths, strict=False)]
 
 
-def _new_view(operand: Operand, problem: Problem, element_bytes: int, heads_inside: bool) -> View:
+def written_operands(family: Family, variant: Variant) -> dict[Operand, DType]:
+    written = present(family.operation.written, variant)
+    return {o: element for o, element in written if family.writes_lse or o.name != "lse"}
+
+
+def new_view(operand: Operand, problem: Problem, element_bytes: int, heads_inside: bool) -> View:
     sizes = operand.padded_sizes(problem)
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     if heads_inside and operand.layout is Layout.ROWS:

@@ -8,11 +8,15 @@ from dataclasses import replace
 from tuner.backends.backend import Backend
 from tuner.backends.compiler import Binary
 from tuner.core.problem import Problem
+from tuner.core.timing import TimingMethod
+from tuner.families.user_function import PythonKernel
 from tuner.jit.cases import Case, awkward_cases, real_cases
 from tuner.jit.check import Verdict, awkward_cases_for, check, remember_pass
+from tuner.jit.function import FunctionKernel
 from tuner.jit.kernel import Attend, Kernel
 from tuner.jit.rotation import Rotation
-from tuner.measuring.messages import Built, Outcome, Setup
+from tuner.measuring.first_calls import share_jit_caches
+from tuner.measuring.messages import Built, Called, Outcome, Setup
 from tuner.measuring.probes import eager_timer, extra_bytes
 from tuner.measuring.timing import AnchoredTimer, Meter, Watchdog
 from tuner.operations.cost import expected_us, tensor_bytes, written_bytes
@@ -23,12 +27,17 @@ from tuner.store.records import Candidate, Ceilings, Role
 _LEAST_PATIENCE_S = 4.0
 _SLOWEST_KERNEL = 1500  # times the best possible time, as for scalar code that spills
 _LIBRARY_PATIENCE_S = 120.0  # cuDNN compiles a kernel at its first call
+_LAUNCHER_BUILD_S = 1.0
 _GRAPH_US = 250.0  # long enough to hide the gap between two replays
 _MOST_GRAPH_CALLS = 32
 _HOPELESS = 3.0  # a kernel this many times slower than the best is timed by one eager call
 _LAUNCH_US = 200.0  # what a call timed by the wall clock may have on top of its kernel
 _GRAPHED_SCORES_BYTES = 2**26  # a graph's memory is held until the problem ends
 _REFERENCE_BYTES = 600_000_000
+_NOT_CAPTURED = (
+    "its output is wrong when it is timed, which on a GPU replays a graph; "
+    "launch everything on PyTorch's current stream"
+)
 
 
 class NotEnoughMemory(Exception):
@@ -77,7 +86,7 @@ class LoadedProblem:
         self._watchdog = Watchdog(patience_s + 2e-6 * _SLOWEST_KERNEL * best_us)
 
     def trial(self, built: Built) -> Outcome:
-        outcome = self._check_kernel(built) if _is_compiled(built) else self._check_outside(built)
+        outcome = self._check_outside(built) if _is_outside(built) else self._check_kernel(built)
         if outcome.status != "ok":
             return outcome
         attend, tensors = self._attend(built), self.inputs.tensors
@@ -92,7 +101,7 @@ class LoadedProblem:
 
     def meter(self, built: Built) -> Meter:
         """A meter for a candidate whose trial was ok."""
-        self._watchdog.feed(0 if _is_compiled(built) else _LIBRARY_PATIENCE_S)
+        self._watchdog.feed(_LIBRARY_PATIENCE_S if _is_outside(built) else _first_call_s(built))
         attend = self._attend(built)
         meter = self._meter(built, attend, self._once_us(attend))
         meter.read()
@@ -100,23 +109,39 @@ class LoadedProblem:
 
     def _check_kernel(self, built: Built) -> Outcome:
         self._watchdog.feed(_LEAST_PATIENCE_S)  # the driver may have to finish compiling it
-        kernel = self._kernel(built)
-        key = (kernel.binary.digest, kernel.variant, kernel.config)
+        kernel, first_call_s = self._kernel(built), _first_call_s(built)
+        key = (kernel.digest or kernel.family.source_hash, kernel.variant, kernel.config)
         if key not in self._awkward_verdicts:
             Watchdog.rest()  # the references of a user's kernel may be new
-            self._awkward_verdicts[key] = check(
-                kernel, self._watched(awkward_cases_for(kernel, self._problem))
-            )
+            cases = awkward_cases_for(kernel, self._problem)
+            self._awkward_verdicts[key] = check(kernel, self._watched(cases, first_call_s))
         verdict = self._awkward_verdicts[key]
         if not verdict.fault:
-            verdict = verdict.followed_by(check(kernel, self._watched(self._real)))
+            verdict = verdict.followed_by(check(kernel, self._watched(self._real, first_call_s)))
         if verdict.fault:
             wrong = replace(_outcome(verdict), status="wrong", reason=verdict.fault)
             return replace(wrong, wrote_outside=verdict.wrote_outside)
+        if isinstance(kernel, FunctionKernel):
+            if self._is_right_when_timed(kernel):
+                return _outcome(verdict)
+            return replace(_outcome(verdict), status="wrong", reason=_NOT_CAPTURED)
         remember_pass(kernel)
         launch = kernel.plan(self._problem).launches[0]
         blocks = self._backend.resident_blocks(kernel.module, launch)
         return replace(_outcome(verdict), resident_blocks=blocks)
+
+    def _is_right_when_timed(self, kernel: Kernel) -> bool:
+        """A GPU's timer replays a graph, which lacks whatever was launched on another stream."""
+        attend, outputs = kernel.attend(self.inputs), []
+        timer = self._backend.timer(
+            [lambda: outputs.append(attend(*self.inputs.tensors))], TimingMethod.BACK_TO_BACK
+        )
+        self._backend.synchronize()
+        for output in outputs:
+            output.fill_(math.nan)
+        timer(1)
+        expected = self._real[0].expected
+        return expected.error(outputs[-1]) <= expected.tolerance
 
     def _check_outside(self, built: Built) -> Outcome:
         """It is timed whatever its error, since people run it. Too large an error bars a win."""
@@ -152,7 +177,7 @@ class LoadedProblem:
         return Meter(timer, calls, time_us, self._watchdog)
 
     def _attend(self, built: Built) -> Attend:
-        if isinstance(built.code, Binary):
+        if not isinstance(built.code, OutsideKernel):
             return self._kernel(built).attend(self.inputs)
         if (attend := built.code.bind(self.inputs)) is None:
             raise ValueError(f"{built.candidate} cannot serve this problem")
@@ -160,14 +185,17 @@ class LoadedProblem:
         return attend
 
     def _kernel(self, built: Built) -> Kernel:
-        assert isinstance(built.code, Binary)
         family, config = self._families[built.candidate.kernel], built.candidate.config
+        if isinstance(family, PythonKernel):
+            share_jit_caches()
+            return FunctionKernel(self._backend, family, self.inputs.variant, config)
+        assert isinstance(built.code, Binary)
         return Kernel(self._backend, family, self.inputs.variant, config, built.code)
 
-    def _watched(self, cases: Iterable[Case]) -> Iterator[Case]:
+    def _watched(self, cases: Iterable[Case], expected_s: float) -> Iterator[Case]:
         """Each case gets the whole deadline, so a slow kernel is not taken for a hung one."""
         for case in cases:
-            self._watchdog.feed()
+            self._watchdog.feed(expected_s)
             yield case
 
     def _scores_bytes(self) -> int:
@@ -176,8 +204,13 @@ class LoadedProblem:
         return scores * problem.element.bytes
 
 
-def _is_compiled(built: Built) -> bool:
-    return isinstance(built.code, Binary)
+def _is_outside(built: Built) -> bool:
+    return isinstance(built.code, OutsideKernel)
+
+
+def _first_call_s(built: Built) -> float:
+    """A function may have to compile again here, or to build what launches its kernel."""
+    return built.code.first_call_s + _LAUNCHER_BUILD_S if isinstance(built.code, Called) else 0.0
 
 
 def _is_unfused(built: Built) -> bool:

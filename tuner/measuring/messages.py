@@ -33,11 +33,18 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Called:
+    """Stands for the code of a Python function that has had its first calls in another process."""
+
+    first_call_s: float  # the longest that one took there
+
+
+@dataclass(frozen=True)
 class Built:
     """A candidate with all that the worker needs to run it."""
 
     candidate: Candidate
-    code: Binary | OutsideKernel
+    code: Binary | Called | OutsideKernel
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,15 @@ from typing import Any
 from tuner.backends.compiler import Binary, CompileError
 from tuner.backends.plan import Plan
 from tuner.core import limits
-from tuner.core.errors import UsageError
+from tuner.core.config import Config
+from tuner.core.errors import TunerError, UsageError
 from tuner.core.privacy import excerpt
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.families.family import Family
-from tuner.measuring.messages import Built, Loading, Outcome, Setup
+from tuner.families.user_function import PythonKernel
+from tuner.measuring.first_calls import FirstCalls
+from tuner.measuring.messages import Built, Called, Loading, Outcome, Setup
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
 from tuner.operations import operation_of
@@ -84,6 +87,8 @@ class AttentionSubject(Subject):
         if candidate.library:
             return super().build(candidate)
         family = self._families[candidate.kernel]
+        if isinstance(family, PythonKernel):
+            return self._first_calls(family, candidate.config)
         return self._supervisor.builder.submit(
             family.source(self._variant, candidate.config, self._device)
         )
@@ -122,6 +127,7 @@ class AttentionSubject(Subject):
 
         def sample(seconds: float) -> float:
             nonlocal opened_in
+            self._supervisor.first_calls.wait()
             if opened_in != self._supervisor.epoch:
                 self._supervisor.call("open_meter", meter_id, self._built_candidate(candidate))
                 opened_in = self._supervisor.epoch
@@ -129,17 +135,24 @@ class AttentionSubject(Subject):
 
         return sample
 
+    def _first_calls(self, family: PythonKernel, config: Config) -> Future[float]:
+        supervisor = self._supervisor
+        with contextlib.suppress(TunerError):  # `load` reports it
+            supervisor.ceilings(self._problem.dtype)  # before other processes use the device
+        calls = FirstCalls(family, config, self._problem, supervisor.facts.name, self._device)
+        return supervisor.first_calls.submit(calls)
+
     def _built_candidate(self, candidate: Candidate) -> Built:
         if library := candidate.library:
             if kernel := self._operation.baseline(candidate.kernel, candidate.config):
                 return Built(candidate, kernel)
             raise Rejected("does_not_fit", f"{library.title} has no {candidate.backend} back end")
         try:
-            binary = self.build(candidate).result()
+            made = self.build(candidate).result()
         except CompileError as error:
             raise Rejected("compile_error", str(error), error.log) from None
         self._built.add(self.build_key(candidate))
-        return Built(candidate, binary)
+        return Built(candidate, made if isinstance(made, Binary) else Called(made))
 
     def _plan(self, candidate: Candidate) -> Plan:
         family = self._families[candidate.kernel]

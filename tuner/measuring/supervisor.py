@@ -10,6 +10,7 @@ from typing import Any, Self
 from tuner.core.errors import TunerError
 from tuner.jit.build import Builder
 from tuner.jit.child import Child, ChildDied, ChildTimeout
+from tuner.measuring.first_calls import FirstCallPool
 from tuner.measuring.messages import Facts, Loading, Setup
 from tuner.search.subject import Rejected
 from tuner.store.records import Ceilings
@@ -34,6 +35,7 @@ class Supervisor:
         self._binaries: set[str] = set()
         self.epoch = 0  # changes whenever the worker forgets its meters
         self.builder = Builder()
+        self.first_calls = FirstCallPool()
         self.built: dict[Hashable, set[Hashable]] = defaultdict(set)  # for each variant
 
     @functools.cached_property
@@ -42,6 +44,7 @@ class Supervisor:
 
     def ceilings(self, dtype: str) -> Ceilings:
         if dtype not in self._ceilings:
+            self.first_calls.wait()
             self._ceilings[dtype] = self._set_up("ceilings", dtype)
         return self._ceilings[dtype]
 
@@ -85,6 +88,7 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         self.builder.close()
+        self.first_calls.close()
         self._child.close()
 
     def _start_worker(self, first: bool) -> Child:

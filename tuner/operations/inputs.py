@@ -61,6 +61,10 @@ class Inputs:
     def variant(self) -> Variant:
         return self.problem.variant(self.mask is not None and self.mask.dtype == torch.float32)
 
+    @property
+    def has_default_scale(self) -> bool:
+        return math.isclose(self.scale, self.problem.head_dim**-0.5, rel_tol=1e-7)
+
     def changed(self, **changes: Any) -> "Inputs":
         """With other values of some fields, and whatever follows from those."""
         return operation_of(self.problem).consistent(replace(self, **changes))

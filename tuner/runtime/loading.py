@@ -13,9 +13,11 @@ from tuner.core.config import Config
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem, Variant
 from tuner.families.family import Family
+from tuner.families.user_function import PythonKernel
 from tuner.jit.build import Builder
 from tuner.jit.cases import awkward_cases
 from tuner.jit.check import check_fully, passed_before
+from tuner.jit.function import FunctionKernel
 from tuner.jit.kernel import Kernel
 
 
@@ -43,25 +45,37 @@ def load(backend: Backend, recipes: Iterable[Recipe]) -> None:
     with forks.allowed(), _lock, Builder() as builder:
         with forks.delayed():
             missing = [recipe for recipe in dict.fromkeys(recipes) if not outcome(backend, recipe)]
-            sources = [r.family.source(r.variant, r.config, backend.device) for r in missing]
-        futures = [builder.submit(source) for source in sources]
+            sources = {
+                r: r.family.source(r.variant, r.config, backend.device)
+                for r in missing
+                if not isinstance(r.family, PythonKernel)
+            }
+        builds = {recipe: builder.submit(source) for recipe, source in sources.items()}
         try:
-            for recipe, future in zip(missing, futures, strict=True):
-                wait([future])
+            for recipe in missing:
+                if build := builds.get(recipe):
+                    wait([build])
                 with forks.delayed():
-                    _outcomes[_key(backend, recipe)] = _checked(backend, recipe, future)
+                    _outcomes[_key(backend, recipe)] = _checked(backend, recipe, build)
         finally:
             awkward_cases.cache_clear()  # the application has better uses for the memory
 
 
-def _checked(backend: Backend, recipe: Recipe, build: Future[Binary]) -> Kernel | str:
+def _checked(backend: Backend, recipe: Recipe, build: Future[Binary] | None) -> Kernel | str:
     try:
-        kernel = Kernel(backend, recipe.family, recipe.variant, recipe.config, build.result())
+        kernel = _kernel(backend, recipe, build)
         return _fault(kernel, recipe.example) or kernel
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel's, so the next call may try again
     except (TunerError, RuntimeError, OSError) as error:
         return f"it cannot be built or launched ({error})"
+
+
+def _kernel(backend: Backend, recipe: Recipe, build: Future[Binary] | None) -> Kernel:
+    if isinstance(recipe.family, PythonKernel):
+        return FunctionKernel(backend, recipe.family, recipe.variant, recipe.config)
+    assert build
+    return Kernel(backend, recipe.family, recipe.variant, recipe.config, build.result())
 
 
 def _key(backend: Backend, recipe: Recipe) -> object:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tuner.core import forks
 from tuner.core.errors import UsageError
+from tuner.jit import function
 from tuner.runtime import back_ends, catalog, fallback, hooks, modes, tally
 from tuner.runtime.call import Call
 from tuner.runtime.errors import ImpossibleCall
@@ -96,7 +97,8 @@ def _stand_in(
     enable_gqa: bool = False,
 ) -> Any:
     options = Options(dropout_p, is_causal, scale, enable_gqa)
-    if modes.is_ordinary(query, key, value, attn_mask) and not _thread.in_multihead:
+    is_inner = _thread.in_multihead or function.this_thread.in_function
+    if modes.is_ordinary(query, key, value, attn_mask) and not is_inner:
         try:
             # A call with dropout stays exactly as it was, down to the random numbers that it draws.
             if _users["patch"] and not dropout_p:

@@ -189,6 +189,8 @@ class _Selector:
         """Why it cannot serve this call, for a reason that is no part of the problem."""
         if self._call.options.return_lse and not family.writes_lse:
             return "it gives no log-sum-exp"
+        if not (family.takes_scale or self._inputs.has_default_scale):
+            return "its function does not take scale"
         return None
 
     def _untuned(self, subject: str, attend: Attend | None) -> Selection:

@@ -15,6 +15,7 @@ from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
 from tuner.families import built_ins
 from tuner.families.family import Family, Refusal
+from tuner.families.user_function import PythonKernel
 from tuner.jit.build import Builder, binary_key
 from tuner.jobs.lookups.places import Complain, run_folder
 from tuner.operations import libraries
@@ -103,6 +104,8 @@ class Judge:
             return _FOREIGN
         if isinstance(config := family.resolve(choice.config, problem, device), Refusal):
             return Standing("skipped", config.reason)
+        if isinstance(family, PythonKernel):  # it has neither a plan nor a binary to compare
+            return CURRENT if choice.source_hash == family.source_hash else _NEW_SOURCE
         plan = family.plan(problem, problem.variant(), config, device)
         if choice.plan_digest and choice.plan_digest != digests.plan_digest(plan):
             return _NEW_PLAN

@@ -18,6 +18,7 @@ from tuner.core.workload import Row
 from tuner.families import built_ins
 from tuner.families.family import Family
 from tuner.families.user import user_kernel
+from tuner.families.user_function import PythonKernel
 from tuner.jobs import report
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
@@ -128,6 +129,9 @@ def _on_this_machine(
 ) -> list["Campaign"]:
     started = time.monotonic()
     with Supervisor(request.device) as supervisor:
+        for family in families.values():
+            if isinstance(family, PythonKernel):
+                supervisor.first_calls.prepare(family, request.trials or request.effort.trials)
         # Optuna and SciPy load here, while the worker is loading PyTorch.
         from tuner.jobs.tune.campaign import Campaign
 
