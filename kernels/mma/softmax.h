@@ -39,8 +39,6 @@ class Softmax {
 
  private:
   static constexpr float kSlack = 8;  // weights up to 2^8 are safe in fp16
-  // Not used. NVRTC lists it in the cubin, so removing it makes every tuned entry stale.
-  static constexpr bool kAlwaysRescale = false;
 
   // A row that has seen no key has only scores of -inf, which weigh 0 against any finite reference.
   DEVICE static float finite(float reference) {

@@ -151,8 +151,13 @@ def _may_train_through_kernels(call: Call) -> bool:
     options = call.options
     if options.dropout_p or options.tensors or call.further or call.nested or modes.mapping():
         return False
-    compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    compiling = torch.compiler.is_dynamo_compiling() and not _is_exporting()
     return compiling and all(type(tensor) in PLAIN_TYPES for tensor in call.tensors)
+
+
+def _is_exporting() -> bool:
+    """Where PyTorch 2.11's dynamo traces PyTorch's own function, the answer is always True."""
+    return torch.compiler.is_exporting()
 
 
 def _lookups() -> str:
@@ -184,3 +189,4 @@ def _open_block() -> str | None:
 # Dynamo runs these and does not trace them. So would `assume_constant_result`, which imports it.
 _open_block._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _lookups._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -56,7 +56,7 @@ def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:
 
 
 def by_pytorch(call: Call) -> Result:
-    if foreign := sorted(call.further.keys() - _KNOWN_FURTHER):
+    if foreign := [name for name in call.further if name not in _KNOWN_FURTHER]:
         raise UsageError(f"only our own kernels take {foreign[0]}, and none serves this call")
     if isinstance(scale := call.options.scale, Tensor) and _pytorch_copes(call):
         return _with_scaled_query(call, scale)
