@@ -116,3 +116,48 @@ def test_every_backward_baseline_gives_every_gradient_of_each_set(name, dtype, d
     assert UNFUSED in [kernel.backend for kernel in served]
     if name in ("plain", "causal") or (problem.mask_gradient and device == "cuda"):
         assert any(kernel.fused for kernel in served)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_only_unfused_attention_takes_sinks(operation):
+    options = {"kv_heads": 2, "causal": True, "mask": "bias", "mask_gradient": True}
+    problem = Problem(2, 4, 43, 32, dtype="fp32", sinks=True, operation=operation.name, **options)
+    inputs = random_inputs(problem, "cpu")
+    [(kernel, bound)] = [(k, bound) for k in operation.baselines if (bound := k.bind(inputs))]
+    kernel.prepare(bound, inputs)
+    every = getattr(bound, "all_results", lambda *tensors: [bound(*tensors)])
+    for expected, found in zip(operation.reference(inputs).values(), every(*inputs.tensors)):  # noqa: B905
+        assert expected.error(found) <= 2 * expected.tolerance, expected.label
+    assert kernel.backend == UNFUSED
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_baselines_drop_weights_at_the_problems_probability(operation, device):
+    """With even weights and identity matrices, the output and dV show each weight."""
+    problem = Problem(2, 4, 64, 64, dropout=0.25, operation=operation.name)
+    inputs = random_inputs(problem, device)
+    eye = torch.eye(64, dtype=torch.float16, device=device).repeat(2, 4, 1, 1)
+    shown = {"query": eye * 0, "value": eye, "output_gradient": eye}
+    inputs = inputs.with_tensors(*(shown.get(name, t) for name, t in inputs.named.items()))
+    served = {k: bound for k in operation.baselines if (bound := k.bind(inputs))}
+    assert len(served) > 1 if device == "cuda" else len(served) == 1
+    for kernel, bound in served.items():
+        kernel.prepare(bound, inputs)
+        forward = operation is FORWARD
+        weights = bound(*inputs.tensors) if forward else bound.all_results(*inputs.tensors)[2]
+        assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02), kernel.backend
+        assert weights.max().item() == pytest.approx(1 / 48, rel=0.01), kernel.backend
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_a_backward_baseline_with_dropout_alone():
+    inputs = random_inputs(Problem(2, 4, 128, 64, dropout=0.25, operation="backward"), "cuda")
+    for kernel in BACKWARD.baselines:
+        if bound := kernel.bind(inputs):
+            kernel.prepare(bound, inputs)
+            eager, graph = bound(*inputs.tensors), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                replayed = bound(*inputs.tensors)
+            graph.replay()
+            torch.testing.assert_close(replayed, eager, atol=2e-3, rtol=0)

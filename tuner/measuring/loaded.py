@@ -1,5 +1,6 @@
 """One problem on the device: its tensors and references, and the kernels being tried on them."""
 
+import functools
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ from tuner.measuring.messages import Built, Called, Outcome, Setup
 from tuner.measuring.probes import eager_timer, extra_bytes
 from tuner.measuring.timing import AnchoredTimer, Meter, Watchdog
 from tuner.operations.cost import expected_us, tensor_bytes, written_bytes
+from tuner.operations.inputs import Inputs
 from tuner.operations.outside import OutsideKernel
 from tuner.operations.rotation import set_count
 from tuner.store.records import Candidate, Ceilings, Role
@@ -152,13 +154,21 @@ class LoadedProblem:
             need, free = kernel.score_copies * self._scores_bytes(), self._backend.free_bytes()
             if need > free:
                 raise NotEnoughMemory(need + tensor_bytes(self._problem), free)
-        expected = self._real[0].expected
-        error = expected.error(self._attend(built)(*self.inputs.tensors))
+        inputs, expected = self._for_outside.inputs, self._for_outside.expected
+        error = expected.error(_bound(built, inputs)(*inputs.tensors))
         outcome = _outcome(Verdict(None, error, expected.tolerance, expected.values.numel()))
         varies = not kernel.repeats_exactly(self.inputs.query.is_cuda)
         return (
             replace(outcome, unordered=True) if varies and self._problem.deterministic else outcome
         )
+
+    @functools.cached_property
+    def _for_outside(self) -> Case:
+        """An outside kernel's dropout has a mask of its own, so its error is found without any."""
+        timed = self._real[0]
+        if not self._problem.dropout:
+            return timed
+        return Case(timed.name, self.inputs.without_dropout(), unit_normal=True, twin=timed)
 
     def _once_us(self, attend: Attend) -> float:
         return eager_timer(self._backend, lambda: attend(*self.inputs.tensors))(1)
@@ -179,10 +189,7 @@ class LoadedProblem:
     def _attend(self, built: Built) -> Attend:
         if not isinstance(built.code, OutsideKernel):
             return self._kernel(built).attend(self.inputs)
-        if (attend := built.code.bind(self.inputs)) is None:
-            raise ValueError(f"{built.candidate} cannot serve this problem")
-        built.code.prepare(attend, self.inputs)
-        return attend
+        return _bound(built, self.inputs)
 
     def _kernel(self, built: Built) -> Kernel:
         family, config = self._families[built.candidate.kernel], built.candidate.config
@@ -211,6 +218,14 @@ def _is_outside(built: Built) -> bool:
 def _first_call_s(built: Built) -> float:
     """A function may have to compile again here, or to build what launches its kernel."""
     return built.code.first_call_s + _LAUNCHER_BUILD_S if isinstance(built.code, Called) else 0.0
+
+
+def _bound(built: Built, inputs: Inputs) -> Attend:
+    assert isinstance(built.code, OutsideKernel)
+    if (attend := built.code.bind(inputs)) is None:
+        raise ValueError(f"{built.candidate} cannot serve this problem")
+    built.code.prepare(attend, inputs)
+    return attend
 
 
 def _is_unfused(built: Built) -> bool:

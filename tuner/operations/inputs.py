@@ -69,6 +69,10 @@ class Inputs:
         """With other values of some fields, and whatever follows from those."""
         return operation_of(self.problem).consistent(replace(self, **changes))
 
+    def without_dropout(self) -> "Inputs":
+        further = {name: t for name, t in self.further.items() if name != "dropout_seed"}
+        return self.changed(problem=replace(self.problem, dropout=0.0), further=further)
+
     def with_tensors(self, *tensors: Tensor | None) -> Self:
         named = dict(zip(self.named, tensors, strict=True))
         return self.from_named(self.problem, named, self.scale)

@@ -3,6 +3,7 @@
 Autograd's engine is left out. It would run on the forward's stream, which no graph can capture.
 """
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -44,7 +45,7 @@ class _Fused(BackwardAlone):
         self._attend = attend
 
     def _after_forward(self, inputs: Inputs) -> _Gradients:
-        with torch.enable_grad():
+        with torch.enable_grad(), _capturable_seeds(inputs):
             output = self._attend(*needing_gradients(inputs).usual)
         # The node holds what the back end's own forward saved, and calls its backward operator.
         node: Any = output.grad_fn
@@ -56,6 +57,19 @@ class _Fused(BackwardAlone):
             return [*found[:3], *of_mask]
 
         return gradients
+
+
+def _capturable_seeds(inputs: Inputs) -> contextlib.AbstractContextManager[None]:
+    """Lets a graph capture a backward pass with dropout whose forward pass it did not capture.
+
+    The memory-efficient back end then has its seed on the host, but hands the GPU the address.
+    """
+    if not (inputs.problem.dropout and inputs.query.is_cuda):
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: (saved.detach(), saved.detach().to(inputs.query.device)),
+        lambda both: both[torch.cuda.is_current_stream_capturing()],
+    )
 
 
 def fused(name: str, inputs: Inputs, diagonal: int) -> BackwardAlone | None:
@@ -90,13 +104,22 @@ class Unfused(BackwardAlone):
             scores += mask
         for keys in hidden:
             scores.masked_fill_(keys, -math.inf)
-        weights = scores.softmax(-1)
+        weights = forward.softmax(scores, inputs.further.get("sinks"))
+        dropped, kept = weights[..., : problem.kv_len], None
+        if problem.dropout:
+            dropped, kept = torch.native_dropout(dropped, problem.dropout, train=True)
 
         def gradients() -> list[Tensor]:
             d_output = inputs.further["output_gradient"].reshape(*grouped, problem.v_head_dim)
-            d_value = weights.view(*grouped, problem.kv_len).mT @ d_output
+            d_value = dropped.view(*grouped, problem.kv_len).mT @ d_output
             d_scores = (d_output @ value.mT).view(separate)
+            if kept is not None:
+                gain = 1 / (1 - problem.dropout)
+                d_scores = torch.ops.aten.native_dropout_backward(d_scores, kept, gain)
+            if problem.sinks:
+                d_scores = torch.nn.functional.pad(d_scores, (0, 1))
             d_scores = torch._softmax_backward_data(d_scores, weights, -1, weights.dtype)
+            d_scores = d_scores[..., : problem.kv_len]
             for keys in hidden:
                 d_scores.masked_fill_(keys, 0)
             of_mask = [d_scores.sum_to_size(problem.mask_sizes)] if problem.mask_gradient else []

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class PyTorchForward(LibraryKernel):
     library: Library = PYTORCH
-    features: frozenset[str] = RELEASED_FEATURES - {"softcap"}
+    features: frozenset[str] = RELEASED_FEATURES - {"softcap"} | {"dropout"}
 
     def diagonal(self, problem: Problem, on_gpu: bool) -> int:
         """With its operator's `is_causal`, query i sees the keys up to i plus this.
@@ -39,7 +39,9 @@ BASELINES = (
     PyTorchForward(backend="cudnn"),
     FLASH,
     PyTorchForward(backend="efficient"),
-    PyTorchForward(backend="unfused", fused=False, features=RELEASED_FEATURES),
+    PyTorchForward(
+        backend="unfused", fused=False, features=RELEASED_FEATURES | {"sinks", "dropout"}
+    ),
 )
 
 

@@ -15,8 +15,7 @@ from tuner.operations.inputs import Inputs
 
 _aten = torch.ops.aten
 _MAX_BAND_ELEMENTS = 2**29  # of a band that has to be written out as a mask
-_Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-_Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, bool, float], Any]
+_Attend = Callable[..., Tensor]  # takes the tensors of an `Inputs`
 
 
 def band_mask(problem: Problem, device: torch.device) -> Tensor | None:
@@ -38,6 +37,7 @@ def fused(name: str, inputs: Inputs, diagonal: int, results: int | slice = 0) ->
 
     `results` picks from the operator's own, which begin with the output and the log-sum-exp. If
     the tensors need gradients now, every call keeps what the back end's backward pass needs.
+    Dropout draws from PyTorch's generator, and ignores the seed among the tensors.
     """
     problem, scale = inputs.problem, inputs.scale
     keeps_lse = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs.usual)
@@ -55,8 +55,10 @@ def fused(name: str, inputs: Inputs, diagonal: int, results: int | slice = 0) ->
     def bias(query: Tensor, mask: Tensor | None) -> Tensor | None:
         return band_bias if mask is None else _bias(mask, band, query, problem)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        return operator(query, key, value, bias(query, mask), keeps_lse, causal, scale)[results]
+    options = (keeps_lse, problem.dropout, causal)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, *_: Tensor) -> Tensor:
+        return operator(query, key, value, bias(query, mask), *options, scale=scale)[results]
 
     usable = _usable(name, inputs, bias(inputs.query, inputs.mask), causal and not diagonal)
     return attend if usable else None
@@ -67,12 +69,14 @@ def _usable(name: str, inputs: Inputs, bias: Tensor | None, causal: bool) -> boo
     if not query.is_cuda:
         adjacent = all(tensor.stride(3) == 1 for tensor in (query, key, value))
         learnt_bias = bias is not None and bias.requires_grad
-        return adjacent and problem.head_dim == problem.v_head_dim and not learnt_bias
+        plain = not (learnt_bias or problem.dropout)
+        return adjacent and problem.head_dim == problem.v_head_dim and plain
     cuda = torch.backends.cuda
     can_use = getattr(cuda, f"can_use_{name}_attention")
     grouped = problem.heads != problem.kv_heads
     whole_vectors = problem.head_dim % 8 == 0 or name != "flash"
-    return whole_vectors and can_use(cuda.SDPAParams(query, key, value, bias, 0.0, causal, grouped))
+    asked = cuda.SDPAParams(query, key, value, bias, problem.dropout, causal, grouped)
+    return whole_vectors and can_use(asked)
 
 
 def _bias(
@@ -92,21 +96,18 @@ def _bias(
     return mask.expand(problem.batch, problem.heads, problem.q_len, problem.kv_len)
 
 
-_GPU_OPERATORS: dict[str, _Fused] = {
-    "cudnn": lambda q, k, v, bias, lse, causal, scale: _aten._scaled_dot_product_cudnn_attention(
-        q, k, v, bias, lse, 0.0, causal, scale=scale
+# Each takes query, key, value, bias, whether to keep the log-sum-exp, dropout, causal and scale.
+_GPU_OPERATORS: dict[str, Callable[..., Any]] = {
+    "cudnn": _aten._scaled_dot_product_cudnn_attention,
+    "flash": lambda q, k, v, bias, lse, dropout, causal, scale: (
+        _aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale)
     ),
-    "flash": lambda q, k, v, bias, lse, causal, scale: _aten._scaled_dot_product_flash_attention(
-        q, k, v, 0.0, causal, scale=scale
-    ),
-    "efficient": lambda q, k, v, bias, lse, causal, scale: (
-        _aten._scaled_dot_product_efficient_attention(q, k, v, bias, lse, 0.0, causal, scale=scale)
-    ),
+    "efficient": _aten._scaled_dot_product_efficient_attention,
 }
-_CPU_OPERATORS: dict[str, _Fused] = {
-    "flash": lambda q, k, v, bias, lse, causal, scale: (
+_CPU_OPERATORS: dict[str, Callable[..., Any]] = {
+    "flash": lambda q, k, v, bias, lse, dropout, causal, scale: (
         _aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, causal, attn_mask=bias, scale=scale
+            q, k, v, dropout, causal, attn_mask=bias, scale=scale
         )
     )
 }
@@ -119,8 +120,9 @@ def unfused(inputs: Inputs) -> _Attend:
     hidden = None if band is None else ~band
     grouped = (problem.batch, problem.kv_heads, -1)
     separate = (problem.batch, problem.heads, problem.q_len, -1)
+    names = tuple(inputs.further)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, *further: Tensor) -> Tensor:
         scores = ((query * scale).reshape(*grouped, problem.head_dim) @ key.mT).view(separate)
         if problem.softcap is not None:
             scores = scores.div_(problem.softcap).tanh_().mul_(problem.softcap)
@@ -130,6 +132,16 @@ def unfused(inputs: Inputs) -> _Attend:
             scores += mask
         if hidden is not None:
             scores.masked_fill_(hidden, -math.inf)
-        return (scores.softmax(-1).view(*grouped, problem.kv_len) @ value).view(separate)
+        scores = softmax(scores, further[names.index("sinks")] if problem.sinks else None)
+        weights = torch.dropout(scores[..., : problem.kv_len], problem.dropout, train=True)
+        return (weights.view(*grouped, problem.kv_len) @ value).view(separate)
 
     return attend
+
+
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """A head's sink is one more column, which is still there in the result."""
+    if sinks is not None:
+        column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, column], -1)
+    return scores.softmax(-1)
