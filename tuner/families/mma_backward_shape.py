@@ -9,6 +9,7 @@ from tuner.families.mma_shape import TILE
 
 _SCRATCH_BYTES = 256
 _ROW_PADDING_BYTES = 16
+_WIDE_OPERAND_REGISTERS = 32
 _BOOKKEEPING_REGISTERS = 24  # addresses, counters and the operands in flight, at the very least
 
 
@@ -75,8 +76,8 @@ class Shape:
         widths = [ceil_div(dim, team_columns) * team_columns for dim in self.dims]
         scores = self.keys * self.rows // self.config["passes"] * (2 + self.variant.softcap)
         passing = max(scores, self.rows * self.dims[0])
-        if self.variant.element.is_wide:  # each product has sums of its own
-            passing = max(passing, self.keys * max(widths))
+        if self.variant.element.is_wide:  # a stretch of a factor's two parts is held as well
+            passing += _WIDE_OPERAND_REGISTERS * self.config["nthreads"]
         values = self.keys * sum(widths) + passing
         return values // self.config["nthreads"] + _BOOKKEEPING_REGISTERS
 

@@ -1,4 +1,4 @@
-// Matrices of 16x16 tiles in shared memory and in registers, and their products. mma/matrix.h says
+// Matrices of 16x16 tiles in shared memory and in registers, as factors. mma/matrix.h says
 // what the names from the vendors' headers mean.
 #pragma once
 
@@ -139,36 +139,4 @@ struct Transposed {
 template <class Matrix>
 DEVICE Transposed<Matrix> transposed(Matrix matrix) {
   return {matrix, matrix.unit};
-}
-
-// sums += left right, with kDepth tiles along the sum, for one part of each factor.
-template <int kDepth, int kRowTiles, int kColumnTiles, class Left, class Right>
-DEVICE void multiply_parts(Sums<kRowTiles, kColumnTiles>& sums, const Left& left, int left_part,
-                           const Right& right, int right_part) {
-  UNROLL for (int k = 0; k < kDepth; ++k) {
-    Operand rows[kRowTiles];
-    UNROLL for (int m = 0; m < kRowTiles; ++m) rows[m] = left.left(m, k, left_part);
-    UNROLL for (int n = 0; n < kColumnTiles; ++n) {
-      const Operand columns = right.right(k, n, right_part);
-      UNROLL for (int m = 0; m < kRowTiles; ++m) multiply_tiles(sums.tile[m][n], rows[m], columns);
-    }
-  }
-}
-
-// Three fp16 products make one of fp32. The matrix units truncate as they add, so the product
-// starts from zero, takes the small terms first, and joins the sums by a rounding FMA.
-template <int kDepth, class Target, class Left, class Right>
-DEVICE void multiply_add(Target& sums, const Left& left, const Right& right) {
-  if constexpr (kParts == 1) {
-    multiply_parts<kDepth>(sums, left, kHigh, right, kHigh);
-  } else {
-    Target product;
-    multiply_parts<kDepth>(product, left, kLow, right, kHigh);
-    multiply_parts<kDepth>(product, left, kHigh, right, kLow);
-    multiply_parts<kDepth>(product, left, kHigh, right, kHigh);
-    const float unit = left.unit * right.unit;
-    Target::for_each([&](int m, int n, int i, int, int) {
-      sums.tile[m][n][i] = gpu::fma(product.tile[m][n][i], unit, sums.tile[m][n][i]);
-    });
-  }
 }

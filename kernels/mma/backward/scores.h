@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mma/backward/pipeline.h"
+#include "mma/backward/products.h"
 
 using Scores = Sums<kKeyTiles, kQueryTiles>;
 
