@@ -55,9 +55,9 @@ SAMPLES = [
     Sample(H100, variant("fp32", 40, 24, "bias"), (128, 32, 32, 2, 1, 2), ("ordered",)),
     Sample(A100, variant("fp16", 72, 72, "none", True), (128, 64, 32, 2, 1, 3), ("ordered",)),
     Sample(T4, variant("fp32", 16, 32, "bool"), (64, 32, 32, 1, 1, 1), ("one_kernel", "swizzle")),
-    Sample(MI300X, variant("bf16", 48, 48, "bias_fp32"), (256, 32, 16, 2, 1, 1)),
+    Sample(MI300X, variant("bf16", 56, 48, "bias_fp32"), (256, 32, 16, 2, 1, 1)),
     Sample(RX_7900_XTX, variant("fp16", 24, 40, "bias", True), (128, 32, 32, 2, 1, 2)),
-    Sample(RX_7900_XTX, variant("bf16", 32, 32, "none"), (64, 32, 32, 1, 2, 1), ("ordered",)),
+    Sample(RX_7900_XTX, variant("bf16", 56, 32, "none"), (64, 32, 32, 1, 2, 1), ("ordered",)),
     Sample(RX_9070_XT, variant("fp16", 32, 16, "bool"), (64, 32, 32, 1, 1, 2), ("one_kernel",)),
 ]
 BIASED = [sample for sample in SAMPLES if sample.variant.mask_gradient]

@@ -3,6 +3,15 @@
 
 #include "mma/backward/scores.h"
 
+constexpr int kQueryWarpsDown = query_gradient_warps_down();
+using QueryColumns = ColumnShare<HEAD_DIM, kWarps / kQueryWarpsDown>;
+using KeyColumns = ColumnShare<HEAD_DIM, TEAM_WARPS>;
+using ValueColumns = ColumnShare<V_HEAD_DIM, TEAM_WARPS>;
+
+// How many tiles of a share are multiplied as a group. It is 1 on NVIDIA's cards.
+template <class Columns>
+constexpr int kGroupOf = lesser(tile_group(Columns::kTiles), tile_group(Columns::kAllTiles));
+
 // A lane's part of one row of a tile, rounded, in runs of adjacent columns. Together the lanes'
 // runs fill whole sectors of memory. A whole warp makes these.
 struct RowRuns {
@@ -32,9 +41,11 @@ struct RowRuns {
   Run runs[kRuns];
 };
 
-// Part of a head of a gradient in global memory, kDim columns wide.
-template <int kDim>
+// Part of a head of a gradient in global memory.
+template <class Columns>
 struct GradientRows {
+  static constexpr int kGroup = kGroupOf<Columns>;
+
   // Stores `factor` times a row of tiles, but for the first `skipped`. A whole warp calls this.
   template <int kTiles>
   DEVICE void store(int tile_row, int tile_column, const float (&sums)[kTiles][kLaneValues],
@@ -45,11 +56,13 @@ struct GradientRows {
       const int row = 16 * tile_row + lane_row(r);
       if (row >= count) continue;
       UNROLL for (int run = 0; run < RowRuns::kRuns; ++run) {
-        const int column = 16 * tile_column + RowRuns::column(run);
-        Element* const target = first + row * stride + column;
+        const int first_column = 16 * tile_column + kGroup * RowRuns::column(run);
+        Element* const target = first + row * stride + first_column;
         UNROLL for (int n = 0; n < kTiles; ++n) {
-          if (n >= skipped && (kDim % 16 == 0 || column + 16 * n < kDim))
-            *reinterpret_cast<RowRuns::Run*>(target + 16 * n) = tiles[n].runs[run];
+          // A lane's runs of one group lie side by side.
+          const int offset = 16 * n - (tile_column + n) % kGroup * (16 - kLaneColumns);
+          if (n >= skipped && (Columns::kDim % 16 == 0 || first_column + offset < Columns::kDim))
+            *reinterpret_cast<RowRuns::Run*>(target + offset) = tiles[n].runs[run];
         }
       }
     }
@@ -60,53 +73,78 @@ struct GradientRows {
   int count;  // the rows that exist from the first on
 };
 
-DEVICE GradientRows<HEAD_DIM> query_gradient_rows(const BackwardArgs& args, const Step& step) {
+DEVICE GradientRows<QueryColumns> query_gradient_rows(const BackwardArgs& args, const Step& step) {
   const RowStrides& strides = args.query_gradient_strides;
   const long long offset = step.sequence(args).row_offset(strides, step.head, step.first_row);
   return {static_cast<Element*>(args.query_gradient) + offset, strides.row, step.rows(args)};
 }
 
-template <int kDim>
-DEVICE GradientRows<kDim> rows_of_keys(const BackwardArgs& args, const Step& step, void* tensor,
-                                       const RowStrides& strides) {
+template <class Columns>
+DEVICE GradientRows<Columns> rows_of_keys(const BackwardArgs& args, const Step& step, void* tensor,
+                                          const RowStrides& strides) {
   const long long offset = step.sequence(args).key_offset(strides, step.kv_head, step.first_key);
   return {static_cast<Element*>(tensor) + offset, strides.row, step.keys(args)};
 }
 
-DEVICE GradientRows<HEAD_DIM> key_gradient_rows(const BackwardArgs& args, const Step& step) {
-  return rows_of_keys<HEAD_DIM>(args, step, args.key_gradient, args.key_gradient_strides);
+DEVICE GradientRows<KeyColumns> key_gradient_rows(const BackwardArgs& args, const Step& step) {
+  return rows_of_keys<KeyColumns>(args, step, args.key_gradient, args.key_gradient_strides);
 }
 
-DEVICE GradientRows<V_HEAD_DIM> value_gradient_rows(const BackwardArgs& args, const Step& step) {
-  return rows_of_keys<V_HEAD_DIM>(args, step, args.value_gradient, args.value_gradient_strides);
+DEVICE GradientRows<ValueColumns> value_gradient_rows(const BackwardArgs& args, const Step& step) {
+  return rows_of_keys<ValueColumns>(args, step, args.value_gradient, args.value_gradient_strides);
 }
 
-// kRowTiles tiles of rows, by one of kWays shares of the columns.
-template <int kRowTiles, int kDim, int kWays>
-struct GradientShare {
-  using Columns = ColumnShare<round_up(kDim, 16), kWays>;
+// kRowTiles tiles of rows, by a share of the columns.
+template <int kRowTiles, class Columns>
+class GradientShare {
+ public:
+  DEVICE GradientShare(int first_tile, int rank) : first_tile(first_tile), columns_{rank} {}
 
-  DEVICE void store_to(GradientRows<kDim> rows, float factor) const {
+  // Adds `left` times the share's columns of `right`, from its tile `first_row` on.
+  template <int kDepth, class Left, class Matrix>
+  DEVICE void add(const Left& left, const Matrix& right, int first_row) {
+    const Matrix own = right.from_tile(first_row, columns_.first_tile());
+    multiply_add<kDepth>(sums_, left, Grouped<kGroup, Matrix>{own, own.unit});
+  }
+
+  DEVICE void store_to(GradientRows<Columns> rows, float factor) const {
+    const ShareSums sums = in_runs();
     UNROLL for (int m = 0; m < kRowTiles; ++m) {
-      rows.store(first_tile + m, columns.first_tile(), sums.tile[m], factor, columns.repeated());
+      rows.store(first_tile + m, columns_.first_tile(), sums.tile[m], factor, columns_.repeated());
     }
   }
 
-  template <bool kAtomically, int kAllRowTiles, int kAllColumnTiles>
-  DEVICE void send_to(StepSums<kAllRowTiles, kAllColumnTiles>& target) const {
-    SumTile* const first = &target.tile[first_tile][columns.first_tile()];
+  template <bool kAtomically, int kAllRowTiles>
+  DEVICE void send_to(StepSums<kAllRowTiles, Columns::kAllTiles>& target) const {
+    const ShareSums sums = in_runs();
+    SumTile* const first = &target.tile[first_tile][columns_.first_tile()];
     UNROLL for (int m = 0; m < kRowTiles; ++m) {
       UNROLL for (int n = 0; n < Columns::kTiles; ++n) {
-        if (n < columns.repeated()) continue;
-        SumTile& tile = first[m * kAllColumnTiles + n];
+        if (n < columns_.repeated()) continue;
+        SumTile& tile = first[m * Columns::kAllTiles + n];
         kAtomically ? tile.add(sums.tile[m][n]) : tile.write(sums.tile[m][n]);
       }
     }
   }
 
-  int first_tile;
-  Columns columns;
-  Sums<kRowTiles, Columns::kTiles> sums;
+  const int first_tile;
+
+ private:
+  static constexpr int kGroup = kGroupOf<Columns>;
+  using ShareSums = Sums<kRowTiles, Columns::kTiles>;
+
+  // Renames the registers of each group, so that a tile's are adjacent columns.
+  DEVICE ShareSums in_runs() const {
+    ShareSums sorted;
+    ShareSums::for_each([&](int m, int n, int i, int, int) {
+      const int place = n % kGroup * kLaneValues + i;
+      sorted.tile[m][n][i] = sums_.tile[m][n - n % kGroup + place % kGroup][place / kGroup];
+    });
+    return sorted;
+  }
+
+  Columns columns_;
+  ShareSums sums_;
 };
 
 // dK, before the scale, and dV.
@@ -115,11 +153,8 @@ class KeyGradients {
   // Adds P^T dO and dS^T Q, over the queries of one pass.
   DEVICE void add(const RoundedWeights& weights, const RoundedGradients& gradients,
                   const StepInputs& in, int pass) {
-    const int first = pass * kPassQueryTiles;
-    multiply_add<kPassQueryTiles>(
-        values_.sums, weights, in.output_gradients.from_tile(first, values_.columns.first_tile()));
-    multiply_add<kPassQueryTiles>(keys_.sums, gradients,
-                                  in.queries.from_tile(first, keys_.columns.first_tile()));
+    values_.add<kPassQueryTiles>(weights, in.output_gradients, pass * kPassQueryTiles);
+    keys_.add<kPassQueryTiles>(gradients, in.queries, pass * kPassQueryTiles);
   }
 
   DEVICE void store(const BackwardArgs& args, const Workspace& workspace, const Step& step) const {
@@ -134,8 +169,8 @@ class KeyGradients {
   }
 
  private:
-  GradientShare<kKeyTiles, HEAD_DIM, TEAM_WARPS> keys_{first_key_tile(), {rank_in_team()}};
-  GradientShare<kKeyTiles, V_HEAD_DIM, TEAM_WARPS> values_{first_key_tile(), {rank_in_team()}};
+  GradientShare<kKeyTiles, KeyColumns> keys_{first_key_tile(), rank_in_team()};
+  GradientShare<kKeyTiles, ValueColumns> values_{first_key_tile(), rank_in_team()};
 };
 
 // dQ, before the scale.
@@ -144,8 +179,7 @@ class QueryGradient {
   // Adds dS K, once every warp has stored its gradients.
   DEVICE void add(float gradients_unit, const StepInputs& in) {
     const SharedScores gradients = RoundedGradients::shared(gradients_unit);
-    multiply_add<kStepKeyTiles>(share_.sums, transposed(gradients.from_tile(0, share_.first_tile)),
-                                in.keys.from_tile(0, share_.columns.first_tile()));
+    share_.add<kStepKeyTiles>(transposed(gradients.from_tile(0, share_.first_tile)), in.keys, 0);
   }
 
   DEVICE void store(const BackwardArgs& args, const Step& step) const {
@@ -155,9 +189,9 @@ class QueryGradient {
   DEVICE void add_to(QuerySums& sums) const { share_.send_to<true>(sums); }
 
  private:
-  static constexpr int kDown = query_gradient_warps_down(), kAcross = kWarps / kDown;
-  static constexpr int kRowTiles = kStepQueryTiles / kDown;
+  static constexpr int kAcross = kWarps / kQueryWarpsDown;
+  static constexpr int kRowTiles = kStepQueryTiles / kQueryWarpsDown;
 
-  GradientShare<kRowTiles, HEAD_DIM, kAcross> share_{
-      kDown == 1 ? 0 : warp_index() / kAcross * kRowTiles, {warp_index() % kAcross}};
+  GradientShare<kRowTiles, QueryColumns> share_{
+      kQueryWarpsDown == 1 ? 0 : warp_index() / kAcross * kRowTiles, warp_index() % kAcross};
 };

@@ -42,17 +42,13 @@ struct Sums {
 using RoundedTile = Words<kLaneValues / 2>;
 
 #if MATRIX == MATRIX_SM75 || MATRIX == MATRIX_SM80
+DEVICE Operand operand_of(Operand only, int /*n*/) { return only; }
+
 // The left factor whose sum runs down the columns of a tile in shared memory.
 template <class Matrix>
 DEVICE Operand load_left_down(Matrix matrix, int k, int m) {
   const unsigned lane = lane_index();
   return gpu::load_matrices_transposed(matrix.at(k, m, lane / 16 * 8 + lane % 8, lane & 8));
-}
-
-template <class Matrix>
-DEVICE Operand load_right_down(Matrix matrix, int k, int n) {
-  const unsigned lane = lane_index();
-  return gpu::load_matrices_transposed(matrix.at(k, n, lane % 16, lane / 16 * 8));
 }
 
 template <class Matrix>
@@ -66,23 +62,11 @@ DEVICE void store_rounded(Matrix matrix, int m, int n, RoundedTile tile) {
   }
 }
 #else
-// On gfx11 two lanes take a row's columns in turn. Each stores its own side by side, and reading
-// down a column undoes that. For the same reason a lane's columns of dQ, dK and dV are adjacent.
+// On gfx11 two lanes take a row's columns in turn. Each stores its own side by side, and
+// load_right undoes that.
 template <class Matrix>
 DEVICE Operand load_left_down(Matrix matrix, int k, int m) {
-  const unsigned x = lane_index() % 16, column = MATRIX == MATRIX_GFX11 ? x % 2 * 8 + x / 2 : x;
-  Operand operand{};
-  UNROLL for (int e = 0; e < kInputs; ++e) {
-    const int holder = MATRIX == MATRIX_GFX11 ? e / kLaneColumns : row_lane();
-    const char* value = matrix.at(k, m, column_of(holder, e % kLaneColumns), column);
-    operand.at[e / 2] |= unsigned(*reinterpret_cast<const unsigned short*>(value)) << e % 2 * 16;
-  }
-  return operand;
-}
-
-template <class Matrix>
-DEVICE Operand load_right_down(Matrix matrix, int k, int n) {
-  return load_left_down(matrix, k, n);
+  return operand_of(load_right<1>(matrix, k, m), 0);
 }
 
 template <class Matrix>
@@ -116,7 +100,6 @@ struct SharedMatrix {
   }
 
   DEVICE Operand left(int m, int k, int which) const { return load_left(part(which), m, k); }
-  DEVICE Operand right(int k, int n, int which) const { return load_right_down(part(which), k, n); }
 
   char* base;
   unsigned first_column = 0;
@@ -140,3 +123,14 @@ template <class Matrix>
 DEVICE Transposed<Matrix> transposed(Matrix matrix) {
   return {matrix, matrix.unit};
 }
+
+// A right factor as it lies, read kGroup tiles at a time. A group's tiles take its columns in turn.
+template <int kGroup, class Matrix>
+struct Grouped {
+  DEVICE Operand right(int k, int n, int which) const {
+    return operand_of(load_right<kGroup>(matrix.part(which), k, n - n % kGroup), n % kGroup);
+  }
+
+  Matrix matrix;
+  float unit;
+};

@@ -31,15 +31,16 @@ DEVICE int first_query_tile(int pass) {
 // Heads are padded with zeros to whole tiles.
 constexpr int kKeyDim = round_up(HEAD_DIM, 16), kValueDim = round_up(V_HEAD_DIM, 16);
 
-// One of kWays equal shares of kDim columns. Where the tiles do not divide evenly the last shares
+// One of kWays equal shares of a head. Where the tiles do not divide evenly the last shares
 // move back and overlap the others, so that a product needs no test.
-template <int kDim, int kWays>
+template <int kColumns, int kWays>
 struct ColumnShare {
-  static constexpr int kTiles = ceil_div(kDim / 16, kWays);
-  static constexpr bool kIsEven = kTiles * kWays == kDim / 16;
+  static constexpr int kDim = kColumns, kAllTiles = ceil_div(kDim, 16);
+  static constexpr int kTiles = ceil_div(kAllTiles, kWays);
+  static constexpr bool kIsEven = kTiles * kWays == kAllTiles;
 
   DEVICE int first_tile() const {
-    return kIsEven ? rank * kTiles : lesser(rank * kTiles, kDim / 16 - kTiles);
+    return kIsEven ? rank * kTiles : lesser(rank * kTiles, kAllTiles - kTiles);
   }
   // How many of its first tiles belong to another share.
   DEVICE int repeated() const { return kIsEven ? 0 : rank * kTiles - first_tile(); }
