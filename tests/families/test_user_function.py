@@ -287,6 +287,7 @@ def test_the_files_beside_it_are_part_of_its_source_and_travel(tmp_path):
         ("blocked.py:attention", "absent.py:attention", "'absent.py' is not a file"),
         ("blocked.py:attention", "blocked.py:atention", "did you mean 'attention'"),
         ('python = "blocked', 'entry = "a"\npython = "blocked', "unknown key in .kernel. 'entry'"),
+        ('python = "blocked.py:attention"', "", "lacks source.*or python = "),
         ('python = "blocked', 'timeout = 0\npython = "blocked', "seconds above 0"),
         ("config, is_causal, scale):", "config, causal, scale):", "did you mean 'is_causal'"),
         ("config, is_causal, scale):", "is_causal, scale):", "must take config"),

@@ -168,7 +168,8 @@ def parse_space(text: str, path: Path) -> Space:
         targets = {name: _table(table[name], name) for name in _TARGETS if name in table}
         fact_names, reserved = ((), ()) if "command" in targets else (FACT_NAMES, _RESERVED_NAMES)
         parameters = _parameters(_table(table.get("parameters", {}), "parameters"), reserved)
-        if not (parameters or "python" in targets.get("kernel", ())):
+        may_be_function = "kernel" in targets and "source" not in targets["kernel"]
+        if not (parameters or may_be_function):
             raise UsageError("[parameters] is missing or empty; list each as name = [values]")
         constraints = table.get("constraints", [])
         if not isinstance(constraints, list) or not all(isinstance(c, str) for c in constraints):

@@ -24,7 +24,10 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 class TemplateKernel(UserKernel):
-    _REQUIRED = (("source", '"attention.cu"'), ("entry", '"attention"'))
+    _REQUIRED = (
+        ("source", '"attention.cu", or python = "flash.py:attention"'),
+        ("entry", '"attention"'),
+    )
     _OPTIONAL = (*_LAUNCH_KEYS, "include", "flags", "lse")
 
     def _read(self, table: Mapping[str, Any]) -> None:
