@@ -278,7 +278,7 @@ def test_the_runtime_passes_over_sizes_that_a_config_declines(tmp_path):
     finally:
         sys.modules["tuner.runtime.catalog"]._kernels.clear()
     assert [choice.config.get("nbatch_fa") for choice in served] == [64, 16, None]
-    assert f"--space {space} --kernel plain_cpu`" in served[0].reason
+    assert f"--space {space} --kernel plain_cpu " in served[0].reason
 
 
 def test_a_value_under_the_home_is_in_no_file_and_is_still_served(tmp_path, monkeypatch, results):
