@@ -28,9 +28,9 @@ def _print_final(folder: Path, lookup: Path | None) -> None:
     run = read_run(folder)
     final = run.finals[-1]
     winner, start = final.at(final.winner), final.at(final.baseline)
-    seats = [c for c in final.contenders if c.interval and "twin" not in c.roles]
+    measured = [c for c in final.contenders if c.interval and "twin" not in c.roles]
     rows = []
-    for contender in sorted(seats, key=lambda c: c.value, reverse=run.manifest.goal == "max"):
+    for contender in sorted(measured, key=lambda c: c.value, reverse=run.manifest.goal == "max"):
         roles = [name for name, c in (("winner", winner), ("start", start)) if c is contender]
         roles += ["baseline"] * ("unfused" in contender.roles)
         change = (

@@ -50,12 +50,12 @@ def command(
     that is given; --workload and --shape are one kind. Run folders stay.
     """
     from tuner.jobs.lookups.places import named_problems
-    from tuner.jobs.lookups.remove import Selection, remove
+    from tuner.jobs.lookups.remove import EntryFilter, remove
     from tuner.jobs.lookups.spaces import read_spaces
 
     problems = set(named_problems(workload, shapes))
-    selection = Selection(problems=problems, kernels=kernels, runs=runs, states=states)
-    done = remove(paths, selection, read_spaces(spaces), dry_run, lambda m: warn(printable(m)))
+    wanted = EntryFilter(problems=problems, kernels=kernels, runs=runs, states=states)
+    done = remove(paths, wanted, read_spaces(spaces), dry_run, lambda m: warn(printable(m)))
     if not any(file.removed for file in done.files):
         warn("no entry matches")
     if as_json:

@@ -17,7 +17,7 @@ from tuner.core.limits import FILE_BYTES
 from tuner.core.text import read_text
 from tuner.store.entries import AnyEntry, Baseline, Choice, Entry, Lookup, ProgramEntry
 from tuner.store.files import replace_atomically
-from tuner.store.lookup_document import FORMAT, Document, parse_document, stored
+from tuner.store.lookup_document import FORMAT, LookupDocument, parse_document, stored
 from tuner.store.parsing import parse_json, require_file
 
 __all__ = ["Baseline", "Choice"]  # most readers of a file need these too
@@ -45,7 +45,7 @@ def read_lookup(path: Path) -> Lookup:
     return read_document(path).lookup
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path) -> LookupDocument:
     """The same, with the JSON that each entry was read from."""
     if not _SHELLS_PIPES.fullmatch(str(path)):
         require_file(path)
@@ -64,7 +64,7 @@ def read_document(path: Path) -> Document:
 
 
 def lookup_text(lookup: Lookup) -> str:
-    document = replace(Document.empty(lookup.device), unread=list(lookup.unread))
+    document = replace(LookupDocument.empty(lookup.device), unread=list(lookup.unread))
     entries: tuple[AnyEntry, ...] = (*lookup.entries, *lookup.programs)
     for entry in entries:
         document.put(stored(entry))
@@ -125,7 +125,7 @@ def update_lookup(
 
 
 @contextlib.contextmanager
-def editing(path: Path, device: Device, dry_run: bool = False) -> Iterator[Document]:
+def editing(path: Path, device: Device, dry_run: bool = False) -> Iterator[LookupDocument]:
     """The file's document, which is written back if it was changed. Other tuners wait meanwhile.
 
     Entries that are left alone stay as they were written, with any fields that we do not know.
@@ -140,20 +140,20 @@ def editing(path: Path, device: Device, dry_run: bool = False) -> Iterator[Docum
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f"{target.name}.lock")):
-            old = read_document(path) if target.exists() else Document.empty(device)
+            old = read_document(path) if target.exists() else LookupDocument.empty(device)
             if old.device.identity != device.identity:
                 raise OtherDevice(f"{path} belongs to another device, {old.device.name!r}")
-            new = Document(old.device, dict(old.head), dict(old.held), list(old.unread))
+            new = LookupDocument(old.device, dict(old.head), dict(old.held), list(old.unread))
             yield new
             if new != old or not target.exists():
                 added = {key: one for key, one in new.held.items() if one is not old.held.get(key)}
-                _require_readable(path, Document(new.device, new.head, added))
+                _require_readable(path, LookupDocument(new.device, new.head, added))
                 _replace(target, new.text())
     except OSError as error:
         raise TunerError(f"cannot write {path}: {error.strerror}; it is unchanged") from None
 
 
-def _require_readable(path: Path, document: Document) -> None:
+def _require_readable(path: Path, document: LookupDocument) -> None:
     """One bad entry would cost the whole file."""
     try:
         for unread in parse_document(parse_json(document.text())).unread:

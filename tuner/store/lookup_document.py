@@ -43,7 +43,7 @@ def stored(entry: E) -> Stored[E]:  # type: ignore[misc]
 
 
 @dataclass
-class Document:
+class LookupDocument:
     device: Device
     head: dict[str, Any]  # every top-level key but the two lists of entries
     held: dict[Problem | str, Stored[AnyEntry]] = field(default_factory=dict)  # by `entry.key`
@@ -88,13 +88,13 @@ class _Outline:
     extended_entries: tuple[Any, ...] = ()
 
 
-def parse_document(plain: dict[str, Any]) -> Document:
+def parse_document(plain: dict[str, Any]) -> LookupDocument:
     """Raises ValueError or msgspec.ValidationError for a fault outside the extended entries."""
     outline = from_plain(plain, _Outline)
     check_names(plain["device"], outline.device)
     check_device(outline.device)
     head = {name: value for name, value in plain.items() if name not in (ENTRIES, EXTENDED)}
-    document = Document(outline.device, head)
+    document = LookupDocument(outline.device, head)
     for number, (entry, written) in enumerate(zip(outline.entries, plain[ENTRIES], strict=True), 1):
         try:
             check_names(written, entry)

@@ -54,7 +54,7 @@ class _MessagesOnly(Progress):
         self._progress.warn(text)
 
 
-class Driver:
+class FleetDriver:
     """Needs a connection to Ray."""
 
     def __init__(

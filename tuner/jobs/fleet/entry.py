@@ -28,11 +28,11 @@ def tune_fleet(
     with contextlib.redirect_stdout(sys.stderr), connected(request.ray):
         from ray.exceptions import RayError
 
-        from tuner.jobs.fleet.driver import Driver
+        from tuner.jobs.fleet.driver import FleetDriver
         from tuner.jobs.fleet.pools import cause
 
         try:
-            return Driver(request, families, progress).run(rows_for)
+            return FleetDriver(request, families, progress).run(rows_for)
         except RayError as error:
             raise TunerError(
                 f"the Ray cluster failed ({cause(error)}). To go on:\n  {request.command} --resume"

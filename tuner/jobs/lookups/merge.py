@@ -20,7 +20,7 @@ from tuner.jobs.lookups.standing import Judge, is_faster, overall
 from tuner.store.entries import AnyEntry, Entry, ProgramEntry
 from tuner.store.files import writing
 from tuner.store.lookup import editing, lookup_path, read_document
-from tuner.store.lookup_document import Document
+from tuner.store.lookup_document import LookupDocument
 from tuner.store.run import FINALS
 from tuner.store.tiers import LookupFile
 
@@ -88,7 +88,7 @@ def merge(paths: Sequence[Path], out: Path, complain: Complain) -> Merged:
     return Merged(out, device, len(origins), taken, tuple(copies), len(merged.unread))
 
 
-def _refuse_mixing(sources: dict[Path, Document]) -> None:
+def _refuse_mixing(sources: dict[Path, LookupDocument]) -> None:
     first, ours = next((path, source.device) for path, source in sources.items())
     for path, source in sources.items():
         if ours.identity != (theirs := source.device).identity:
@@ -103,7 +103,7 @@ def _refuse_mixing(sources: dict[Path, Document]) -> None:
             )
 
 
-def _ranks(sources: dict[Path, Document], judge: Judge) -> dict[Entry, int]:
+def _ranks(sources: dict[Path, LookupDocument], judge: Judge) -> dict[Entry, int]:
     """Of the entries that have a rival; the lowest rank wins."""
     files = [LookupFile(path, source.lookup) for path, source in sources.items()]
     rivals = Counter(entry.problem for entry in {e for f in files for e in f.lookup.entries})
@@ -128,7 +128,9 @@ def _replaces_program(new: ProgramEntry, old: ProgramEntry, complain: Complain) 
     return old.noisy if new.noisy != old.noisy else is_better(new, old)
 
 
-def _add_head(merged: Document, source: Document, path: Path, complain: Complain) -> None:
+def _add_head(
+    merged: LookupDocument, source: LookupDocument, path: Path, complain: Complain
+) -> None:
     """The top-level keys that this release does not know. The earlier file keeps a clash."""
     for name, value in source.head.items():
         if merged.head.setdefault(name, value) != value and name != "device":

@@ -17,7 +17,7 @@ from tuner.store.tiers import LookupFile
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class EntryFilter:
     """An entry must meet one value of each kind that is given."""
 
     problems: Collection[Problem] = ()
@@ -57,24 +57,24 @@ class Removal:
 
 
 def remove(
-    paths: Sequence[Path], selection: Selection, spaces: Spaces, dry_run: bool, complain: Complain
+    paths: Sequence[Path], wanted: EntryFilter, spaces: Spaces, dry_run: bool, complain: Complain
 ) -> Removal:
     """Every file is read and judged before any is changed."""
-    if not any(vars(selection).values()):
+    if not any(vars(wanted).values()):
         raise UsageError("say which entries, with --shape, --workload, --kernel, --run or --state")
     files = {file.path.resolve(): file for file in named_files(paths)}.values()
     judge = Judge(spaces.families, compilers=True, on_compile=complain)
-    chosen = [(file, _chosen(file, selection, spaces, judge)) for file in files]
+    chosen = [(file, _chosen(file, wanted, spaces, judge)) for file in files]
     return Removal(dry_run, tuple(_without(*pair, dry_run) for pair in chosen))
 
 
 def _chosen(
-    file: LookupFile, selection: Selection, spaces: Spaces, judge: Judge
+    file: LookupFile, wanted: EntryFilter, spaces: Spaces, judge: Judge
 ) -> tuple[set[AnyEntry], list[UnreadEntry]]:
-    lookup, states = file.lookup, selection.states
-    entries = list(filter(selection.takes, lookup.entries))
-    programs = list(filter(selection.takes, lookup.programs))
-    unread = list(filter(selection.takes, lookup.unread))
+    lookup, states = file.lookup, wanted.states
+    entries = list(filter(wanted.takes, lookup.entries))
+    programs = list(filter(wanted.takes, lookup.programs))
+    unread = list(filter(wanted.takes, lookup.unread))
     if states:
         standings = judge.standings(file, entries if {*states} != {"unread"} else ())
         entries = [

@@ -39,7 +39,7 @@ class ListedFile:
 
 
 @dataclass(frozen=True)
-class Served:
+class DeviceFiles:
     """One of this machine's devices, and its files in the order that the runtime tries them."""
 
     name: str  # as --device takes it
@@ -51,7 +51,7 @@ class Served:
 @dataclass(frozen=True)
 class Listing:
     files: tuple[ListedFile, ...]
-    devices: tuple[Served, ...]
+    devices: tuple[DeviceFiles, ...]
 
 
 @dataclass(frozen=True)
@@ -115,10 +115,10 @@ def _listed(file: LookupFile, spaces: Spaces, on_compile: Complain | None) -> Li
     return ListedFile(file.path, lookup.device, tuple(entries), tuple(programs), lookup.unread)
 
 
-def _served(name: str, device: Device, files: list[LookupFile]) -> Served:
+def _served(name: str, device: Device, files: list[LookupFile]) -> DeviceFiles:
     serving = serving_files(files, device)
     own = tuple(file.path for file in serving if file.lookup.device.identity == device.identity)
-    return Served(name, device, own, tuple(file.path for file in serving[len(own) :]))
+    return DeviceFiles(name, device, own, tuple(file.path for file in serving[len(own) :]))
 
 
 def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
