@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.report import runs
+from tuner.cli.display import summary
 from tuner.core.errors import UsageError
 from tuner.core.workload import parse_shape
 from tuner.report.importance import importance
@@ -163,6 +164,14 @@ def test_at_the_power_limit_a_report_leads_with_the_sustained_speed_up(tmp_path,
     assert [row["short samples"][:3] for row in rows] == ["4.0", "-"]
     # The default config has only short samples, and is 1.2 * 1.08 times slower on those.
     assert "1.30" in rows_of(text, "### Average")[0]["over default"]
+
+
+def test_one_shapes_speed_up_is_not_stated_of_shapes_that_have_no_baseline(tmp_path):
+    trials, final = runs.shape(CAUSAL, 10, 40)
+    alone = replace(final, contenders=final.contenders[:2], baseline=None)
+    folder = runs.write(tmp_path, [PLAIN, CAUSAL], [runs.shape(PLAIN, 10, 15), (trials, alone)])
+    assert "fastest back end on the only shape where both ran." in text_of(folder).split("\n\n")[1]
+    assert summary(read_run(folder)).endswith("1.50x, on 1 of 2 problems.")
 
 
 def test_a_shape_without_a_winner_is_not_counted_as_lost(tmp_path):

@@ -160,7 +160,10 @@ def summary(run: Run) -> str:
     passed = sum(trial.status == "ok" for trial in run.trials)
     pairs = [(f.at(f.baseline), f.at(f.winner)) for f in run.finals]
     logs = [math.log(theirs.value / ours.value) for theirs, ours in pairs if theirs and ours]
-    mean = f" Geometric mean speed-up: {math.exp(sum(logs) / len(logs)):.2f}x." if logs else ""
+    mean = ""
+    if logs:
+        scope = f", on {len(logs)} of {len(pairs)} problems" * (len(logs) < len(pairs))
+        mean = f" Geometric mean speed-up: {math.exp(sum(logs) / len(logs)):.2f}x{scope}."
     trials = f"{len(run.trials)} trial{'s' * (len(run.trials) != 1)}"
     return f"{trials}, of which {passed} passed the check.{mean}"
 

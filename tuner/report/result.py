@@ -48,12 +48,14 @@ def answer(shapes: list[Tuned]) -> str:
     for name in [name for name in (rivals, "unfused") if frame[name].notna().any()][:1]:
         found = frame[name].dropna()
         subject = "The winner runs" if len(winners) == 1 else "The winners run"
-        spread = (
-            f" (geometric mean of {len(found)} shapes, "
-            f"from {ratio(found.min())} to {ratio(found.max())})"
-        )
+        scope = " on the only shape where both ran" * (len(winners) > 1)
+        if len(found) > 1:
+            scope = (
+                f" (geometric mean of {len(found)} shapes, "
+                f"from {ratio(found.min())} to {ratio(found.max())})"
+            )
         speed = f"at {ratio(_average(found))} the speed of {_labels(shapes)[name]}"
-        sentences.append(f"{subject} {speed}{spread * (len(found) > 1)}.")
+        sentences.append(f"{subject} {speed}{scope}.")
     ours = sum(not winner.candidate.library for winner in winners)
     rest = f", and {rivals} keeps {len(winners) - ours}" * (ours < len(winners))
     rest += f"; {len(shapes) - len(winners)} had no winner" * (len(winners) < len(shapes))
