@@ -1,6 +1,7 @@
 // Runs the exported kernels. Compile every .cu file of this folder with nvcc or hipcc, as C++17 and
 // for the architecture that they were tuned on.
-// The kernels are dense and forward: no gradients, no packed or paged keys, and no 8-bit types.
+// The kernels are dense and forward: no gradients, sinks or dropout, no packed or paged keys, and
+// no 8-bit types.
 #pragma once
 
 #include <cstddef>

@@ -15,7 +15,6 @@ from tuner.backends import open_backend
 from tuner.core.device import Device
 from tuner.families import NAMES, built_in
 from tuner.families.family import Refusal
-from tuner.store import released
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, Tiers
 
@@ -181,12 +180,12 @@ print(statuses, "torch" in sys.modules)
 
 
 @pytest.mark.parametrize("form", ["header", "source"])
-def test_an_entry_with_a_feature_that_the_cpp_lacks_is_left_out(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(released, "RELEASED_FEATURES", released.RELEASED_FEATURES - {"causal"})
-    causal = entry(f"{CHESS},causal=true", time_us=123.0)
-    path = write(tmp_path / "a.json", H100, entry(), causal)
+@pytest.mark.parametrize("field", ["sinks=true", "dropout=0.1", "operation=backward"])
+def test_an_entry_with_a_feature_that_the_cpp_lacks_is_left_out(tmp_path, form, field):
+    beyond = entry(f"{CHESS},{field}", time_us=123.0)
+    path = write(tmp_path / "a.json", H100, entry(), beyond)
     done = tune_json("export", path, "--format", form, "--out", tmp_path / "out")
     (omitted,) = done["omitted"]
-    assert (done["entries"], omitted["problem"]) == (1, causal.problem.as_shape())
-    assert "dense, forward" in omitted["reason"]
+    assert (done["entries"], omitted["problem"]) == (1, beyond.problem.as_shape())
+    assert f"and not {field.partition('=')[0]}" in omitted["reason"]
     assert "123.0" not in (tmp_path / "out" / "attention_tuner.h").read_text()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuner.core.device import Device
 from tuner.core.errors import UsageError
-from tuner.core.problem import Problem
+from tuner.core.problem import RELEASED_FEATURES, Problem
 from tuner.families import NAMES, built_in
 from tuner.jobs.export.header import HEADER, HeaderRow, header_text
 from tuner.jobs.export.needs import launched, selected
@@ -164,15 +164,20 @@ def _needed(
 
 def _expressible(file: LookupFile, omitted: list[Omission], complain: Complain) -> list[Entry]:
     """In C++, an entry with a feature that `Problem` lacks there would pass for one without it."""
-    reason = "the exported C++ knows only dense, forward attention in fp16, bf16 and fp32"
     beyond = [entry.problem for entry in file.lookup.entries if not is_released(entry.problem)]
-    omitted += (Omission(file.path, problem.as_shape(), reason) for problem in beyond)
+    omitted += (Omission(file.path, problem.as_shape(), _lack(problem)) for problem in beyond)
     if beyond:
-        complain(f"{file.path}: leaving out {beyond[0]} (entries: {len(beyond)}): {reason}")
+        first = beyond[0]
+        complain(f"{file.path}: leaving out {first} (entries: {len(beyond)}): {_lack(first)}")
     for unread in file.lookup.unread:
         omitted.append(Omission(file.path, "", f"this release cannot read it: {unread.reason}"))
         complain(f"{file.path}: leaving out an entry, since {omitted[-1].reason}")
     return [entry for entry in file.lookup.entries if is_released(entry.problem)]
+
+
+def _lack(problem: Problem) -> str:
+    unknown = ", ".join(sorted(problem.features - RELEASED_FEATURES))
+    return f"the exported C++ knows only dense, forward attention, and not {unknown}"
 
 
 def _name(choice: Choice, entry: Entry) -> str:
