@@ -9,12 +9,14 @@ import random
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.problem import Problem
 from tuner.jobs.tune.publisher import Publisher
+from tuner.store.evidence import EvidenceIndex
 from tuner.store.lookup import Entry, Lookup
 from tuner.store.tiers import LookupFile, Tiers
 
@@ -45,6 +47,15 @@ def smaller() -> Problem:
     return shape(rng.randint(90, 99), rng.randint(900, 999), rng.randint(900, 980))
 
 
+def of_many_kinds() -> Problem:
+    head_dim, dtype = 8 * rng.randint(4, 16), rng.choice(["fp16", "bf16"])
+    return replace(clustered(), head_dim=head_dim, v_head_dim=head_dim, dtype=dtype)
+
+
+def out_of_reach() -> Problem:
+    return shape(rng.randint(1, 9), rng.randint(100, 200), rng.randint(100, 200))
+
+
 def entry(problem: Problem) -> Entry:
     figures = {"time_us": 1.0, "interval_us": (1.0, 1.0), "error": 0.0, "tolerance": 1.0}
     names = {"kernel": "cpu", "source_hash": "", "compiler": "", "run": ""}
@@ -54,16 +65,19 @@ def entry(problem: Problem) -> Entry:
 def look_up_ms(tuned: list[Problem], called: list[Problem]) -> float:
     lookup = Lookup(DEVICE, tuple(map(entry, tuned)))
     tiers = Tiers([LookupFile(Path("lookup.json"), lookup)], DEVICE)
+    evidence = EvidenceIndex(tiers.files, DEVICE)
+    evidence.about(called[0])  # the first question about a class sorts its entries
     start = time.process_time()
     for problem in called:
-        next(tiers.matches(problem), None)
+        _ = next(tiers.matches(problem), None) or evidence.about(problem)
     return (time.process_time() - start) / len(called) * 1e3
 
 
 def storing_ms(rows: int) -> float:
     """For each winner, where they come so fast that only the size of the file sets the pace."""
     with tempfile.TemporaryDirectory() as folder:
-        publisher, start = Publisher(Path(folder), DEVICE, lambda *_: True), time.process_time()
+        publisher = Publisher(Path(folder), DEVICE, lambda *_: True, print)
+        start = time.process_time()
         for length in range(1, rows + 1):
             publisher.add(entry(shape(1, length, length)))
         publisher.flush()
@@ -72,13 +86,14 @@ def storing_ms(rows: int) -> float:
 
 def main() -> int:
     slowest_ms = 0.0
-    for tuned, called in ((spread_out,) * 2, (clustered,) * 2, (of_equal_work, smaller)):
+    near = ((spread_out,) * 2, (clustered,) * 2, (of_equal_work, smaller))
+    for tuned, called in (*near, (of_equal_work, out_of_reach), (of_many_kinds, out_of_reach)):
         problems: dict[Problem, None] = {}
         while len(problems) < ENTRIES:
             problems[tuned()] = None
         found_ms = look_up_ms(list(problems), [called() for _ in range(SHAPES)])
         slowest_ms = max(slowest_ms, found_ms)
-        name = tuned.__name__.replace("_", " ")
+        name = ", ".join(dict.fromkeys((tuned.__name__, called.__name__))).replace("_", " ")
         print(f"a new shape among {ENTRIES:,} entries, {name}: {found_ms:.2f} ms")
     few_ms, many_ms = storing_ms(1000), storing_ms(4000)
     print(f"storing a winner: {few_ms:.1f} ms in a run of 1,000 rows, {many_ms:.1f} ms of 4,000")

@@ -42,7 +42,7 @@ def served(inputs: Inputs, kernel: str | None) -> RuntimeChoice:
         )
     found = (found.backward if is_backward else None) or found
     config = found.config
-    if found.kernel == PYTORCH.name and found.source == "untuned":
+    if found.kernel == PYTORCH.name and found.source == "untuned" and not config:
         config = _pytorchs_choice(inputs)
     candidate = Candidate(found.kernel, Config(config))  # type: ignore[arg-type]
     named = found.kernel != PYTORCH.name or bool(config)

@@ -15,6 +15,7 @@ from tuner.families.family import Family
 from tuner.families.user import read_kernel
 from tuner.runtime.errors import require_path
 from tuner.store.cache import cache_key
+from tuner.store.evidence import EvidenceIndex
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
 
@@ -29,6 +30,7 @@ _kernels: dict[str, Family] = {}
 _stamps: object = None
 _files: list[LookupFile] = []
 _tiers: dict[Device, Tiers] = {}
+_evidence: dict[Device, EvidenceIndex] = {}
 _warned: set[str] = set()
 
 
@@ -70,6 +72,14 @@ def tiers(device: Device) -> Tiers:
 
 
 @forks.delayed()
+def evidence(device: Device) -> EvidenceIndex:
+    with _lock:
+        if device not in _evidence:
+            _evidence[device] = EvidenceIndex(tiers(device).files, device)
+        return _evidence[device]
+
+
+@forks.delayed()
 def refresh() -> None:
     """Reads the lookup files again if any has come, gone or changed."""
     global _stamps
@@ -81,6 +91,7 @@ def refresh() -> None:
         complaints: list[str] = []
         _files[:] = read_files(places, complaints.append)
         _tiers.clear()
+        _evidence.clear()
         routes.clear()
         _stamps = stamps
     for complaint in complaints:

@@ -17,6 +17,7 @@ from tuner.families.family import Family
 from tuner.runtime import catalog, loading
 from tuner.runtime.errors import require_path
 from tuner.runtime.loading import Recipe
+from tuner.store.evidence import may_lend
 
 # Facts that differ between calls of one kind.
 _VARYING = {*SIZES, "causal", "align", "mask_shape", "layout"}
@@ -45,19 +46,16 @@ def preload(workload: str | os.PathLike[str]) -> None:
 
 
 def _tuned(problem: Problem, variant: Variant, device: Device) -> Iterator[Recipe]:
-    def kind(problem: Problem) -> object:
-        # Causal or not is one kind here, since a decoding step is both.
-        return problem.variant(), problem.window_left, problem.window_right
-
     names = catalog.family_names(problem.operation)
     entries = (entry for file in catalog.tiers(device).files for entry in file.lookup.entries)
     for entry in entries:
         ours = entry.own if entry.kernel == "torch" else entry
-        if ours and ours.kernel in names and kind(entry.problem) == kind(problem):
+        if ours and ours.kernel in names and may_lend(entry.problem, problem):
             family = catalog.family(ours.kernel)
-            config = family.resolve(ours.config, entry.problem, device, variant)
+            lent = replace(entry.problem, dtype=problem.dtype)
+            config = family.resolve(ours.config, lent, device, variant)
             if isinstance(config, Config):
-                yield Recipe(family, variant, config, entry.problem)
+                yield Recipe(family, variant, config, lent)
 
 
 def _defaults(family: Family, problem: Problem, variant: Variant, device: Device) -> list[Recipe]:

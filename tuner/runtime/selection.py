@@ -19,6 +19,7 @@ from tuner.runtime import back_ends, catalog, loading, modes, pytorch
 from tuner.runtime.advice import tuning_command, with_shapes
 from tuner.runtime.call import Call
 from tuner.runtime.loading import Recipe
+from tuner.store.evidence import SOURCE, Evidence
 from tuner.store.lookup import Choice
 from tuner.store.tiers import Match
 
@@ -38,7 +39,7 @@ class Explanation:
 
     kernel: str  # a family's name, or "torch"
     config: dict[str, object]
-    source: str  # exact, nearest, related, untuned, default or unsupported
+    source: str  # exact, nearest, related, inferred, untuned, default or unsupported
     reason: str
     backward: "Explanation | None" = None  # the same of its backward pass, if it needs gradients
 
@@ -152,6 +153,7 @@ class _Selector:
         return self.measured() or self.untuned() or self.default(why)
 
     def measured(self) -> Selection | None:
+        match = None
         for match in catalog.tiers(self._device).matches(self._problem, self._is_wanted):
             account = functools.partial(_provenance, match)
             for choice in (c for c in match.entry.choices if self._is_wanted(c.kernel)):
@@ -160,7 +162,8 @@ class _Selector:
                         return Selection(account, kernel)
                 elif attend := pytorch.tuned(self._call, self._inputs, match):
                     return Selection(account, attend, choice.config.get("backend"))
-        return None
+        evidence = None if match else catalog.evidence(self._device).about(self._problem)
+        return evidence and (self._ours_by(evidence) or self._pytorchs_by(evidence))
 
     def untuned(self) -> Selection | None:
         if self._wanted == "torch":
@@ -181,6 +184,47 @@ class _Selector:
                 return Selection(functools.partial(self._default, why, family), kernel)
             refusals.append(f"{family.name}: {kernel}")
         return Selection(lambda: _unserved(refusals))
+
+    def _ours_by(self, evidence: Evidence) -> Selection | None:
+        """A lent config or a default where we win. Where ours must serve anyway, only the first."""
+        wins = evidence.favours_ours
+        if self._wanted is None and not wins and pytorch.usual(self._call, self._inputs):
+            return None
+        for match in evidence.lenders:
+            ours = match.entry.own or match.entry
+            if family := self._able_family(ours.kernel):
+                config = family.resolve(ours.config, self._problem, self._device, self._variant)
+                if isinstance(config, Config):  # one that needs bf16, say, is not lent to fp16
+                    kernel = self._load(Recipe(family, self._variant, config, self._problem))
+                    if isinstance(kernel, Kernel):
+                        return Selection(functools.partial(_inference, evidence, match), kernel)
+        winners = dict.fromkeys(match.entry.kernel for match in evidence.witnesses if wins)
+        for family in likeliest_first(filter(None, map(self._able_family, winners)), self._problem):
+            if isinstance(kernel := self._default_kernel(family), Kernel):
+                return Selection(functools.partial(_inference, evidence, None), kernel)
+        return None
+
+    def _pytorchs_by(self, evidence: Evidence) -> Selection | None:
+        """The call is untuned still, but PyTorch's own choice of back end can be far from best."""
+        if not (self._is_wanted("torch") and (untuned := self.untuned())):
+            return None
+
+        def account() -> Account:
+            source, reason = untuned.account()
+            return source, f"{evidence}. But {reason}" if source == "untuned" else reason
+
+        match = evidence.pytorchs_best
+        if match and (attend := pytorch.tuned(self._call, self._inputs, match)):
+            back_end = match.entry.config.get("backend")
+            return replace(untuned, account=account, server=attend, back_end=back_end)
+        return replace(untuned, account=account)
+
+    def _able_family(self, name: str) -> Family | None:
+        if name not in self._names or not self._is_wanted(name):
+            return None
+        family = catalog.family(name)
+        refusal = family.refusal(self._problem, self._device) or self._call_refusal(family)
+        return None if refusal else family
 
     def _is_wanted(self, kernel: str) -> bool:
         return self._wanted in (None, kernel, None if kernel == "torch" else "own")
@@ -287,6 +331,11 @@ def _default_recipe(
 def _provenance(match: Match) -> Account:
     device = match.file.lookup.device.name
     return match.source, f"tuned for {match.entry.problem} on {device}, in {match.file.path}"
+
+
+def _inference(evidence: Evidence, lender: Match | None) -> Account:
+    config = f"that of {lender.entry.problem}" if lender else "the default"
+    return SOURCE, f"{evidence}. The config is {config}"
 
 
 def _unserved(refusals: list[str]) -> Account:

@@ -16,6 +16,7 @@ from tuner.host.faults import Fault, diagnose
 from tuner.host.machine import Machine, examine
 from tuner.host.readiness import chosen_device, device_warnings
 from tuner.jit.child import Child
+from tuner.store.evidence import SOURCE, EvidenceIndex
 from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
 
 _DEADLINE_S = 240
@@ -98,10 +99,16 @@ def precision(device: Device) -> str:
 
 def coverage(device: Device, files: list[LookupFile]) -> Coverage:
     tiers = Tiers(files, device)
-    sources = Counter(
-        next((match.source for match in tiers.matches(row.problem)), "untuned")
-        for row in read_workload("default", on_cpu=device.vendor == "cpu")
-    )
+    index = EvidenceIndex(tiers.files, device)
+
+    def source(problem: Problem) -> str:
+        if match := next(tiers.matches(problem), None):
+            return match.source
+        evidence = index.about(problem)
+        return SOURCE if evidence and evidence.favours_ours else "untuned"
+
+    rows = read_workload("default", on_cpu=device.vendor == "cpu")
+    sources = Counter(source(row.problem) for row in rows)
     entries = sum(len(file.lookup.entries) for file in tiers.files)
     return Coverage([str(file.path) for file in tiers.files], entries, dict(sources))
 
