@@ -61,9 +61,10 @@ def test_pytorchs_calls_show_only_inside_a_patch(tuned, tmp_path):
             sdpa(*qkv())
             with tuner.watch() as inner:
                 sdpa(*qkv())
-            sdpa(*qkv(dtype=torch.float64), dropout_p=0.5)
+            sdpa(*qkv(), dropout_p=0.5)
     assert [(row.kernel, row.calls) for row in outer.rows] == [("cpu", 2), ("torch", 1)]
     assert [(row.kernel, row.calls) for row in inner.rows] == [("cpu", 1)]
+    assert "patch leaves dropout to PyTorch" in str(outer)
     assert "python -m tuner" not in str(outer)
 
 
@@ -77,6 +78,16 @@ def test_a_generation_takes_a_few_rows_and_shapes():
         ("b2 h4 q1 k64..99 d8 fp32", 36),
     ]
     assert [problem.kv_len for problem in advised(watch)] == [41, 81]
+
+
+def test_training_shows_both_passes_and_advises_both():
+    with tuner.patch(), tuner.watch() as watch:
+        sdpa(*(tensor.requires_grad_() for tensor in qkv())).sum().backward()
+    assert [(row.problem, row.operation, row.calls) for row in watch.rows] == [
+        ("b2 h4 q19 k19 d64 fp32", "forward", 1),
+        ("b2 h4 q19 k19 d64 fp32", "backward", 1),
+    ]
+    assert [problem.operation for problem in advised(watch)] == ["forward", "backward"]
 
 
 def test_a_watch_keeps_no_tensor():

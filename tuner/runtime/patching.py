@@ -10,6 +10,7 @@ import functools
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from tuner.runtime.call import Call
 from tuner.runtime.errors import ImpossibleCall
 from tuner.runtime.multihead import MultiheadCall
 from tuner.runtime.options import Options
-from tuner.runtime.selection import select
+from tuner.runtime.selection import Selection
 from tuner.runtime.serving import serve, served
 
 # Inference mode skips the autograd keys, and all other calls must be caught before autograd.
@@ -32,6 +33,7 @@ _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
 _BEFORE_DEVICE = torch._C.DispatchKey.BackendSelect
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(_BEFORE_DEVICE)
 _MULTIHEAD = torch.ops.aten._native_multi_head_attention.default
+_KEEPS_DROPOUT = "patch leaves dropout to PyTorch, so that its random numbers stay the same"
 
 
 class _Thread(threading.local):
@@ -105,8 +107,7 @@ def _stand_in(
                 return serve(query, key, value, attn_mask, options, pytorch_layout=True)
             _count(call := Call.parse(query, key, value, attn_mask, options))
             if tally.watching and _users["patch"]:
-                inputs = None if call.refusal() else call.inputs()
-                tally.note(*served(call, inputs, select(call, inputs)))
+                _note_dropout(call)
         except ImpossibleCall:
             raise
         except UsageError:
@@ -128,6 +129,12 @@ def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
         return _MULTIHEAD.redispatch(keys & _DEVICE_KEYS, *arguments)
     finally:
         _thread.in_multihead = False
+
+
+def _note_dropout(call: Call) -> None:
+    kept = Selection(lambda: ("unsupported", _KEEPS_DROPOUT))
+    both = replace(kept, backward=kept) if call.needs_gradient else kept
+    tally.note(*served(call, None if call.refusal() else call.inputs(), both))
 
 
 def _count(call: Call) -> None:
