@@ -8,6 +8,7 @@ from tests.runtime.answers import entry
 from tuner.core.paths import shipped
 from tuner.core.problem import Problem
 from tuner.core.workload import read_workload
+from tuner.store.evidence import EvidenceIndex
 from tuner.store.lookup import Lookup
 from tuner.store.tiers import LookupFile, Tiers
 
@@ -36,3 +37,18 @@ def test_the_fp32_grid_is_exact(source):
     grid = itertools.product((1, 2, 4, 8), (128, 256, 512, 1024, 2048), (False, True))
     for batch, length, causal in grid:
         assert source(Problem(batch, 8, length, 64, dtype="fp32", causal=causal)) == "exact"
+
+
+def test_the_workload_models_has_enough_to_say_of_models_that_it_lacks():
+    tuned = {row.problem: entry(row.problem.as_shape()) for row in read_workload("models")}
+    tiers = Tiers([LookupFile(Path("h100.json"), Lookup(H100, tuple(tuned.values())))], H100)
+    index = EvidenceIndex(tiers.files, H100)
+
+    def is_covered(problem):
+        evidence = index.about(problem)
+        return any(tiers.matches(problem)) or (evidence is not None and evidence.suffices)
+
+    others = read_workload(Path(__file__).with_name("other_models.csv"))
+    assert not any(row.problem in tuned for row in others)
+    missed = [row.group for row in others if not is_covered(row.problem)]
+    assert len(missed) <= len(others) // 10, missed

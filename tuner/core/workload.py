@@ -17,7 +17,7 @@ from tuner.core.paths import shipped
 from tuner.core.problem import Problem
 from tuner.core.text import expanded, printable, read_text
 
-BUILT_IN = ("default", "lc0", "llm", "encoder", "fp32", "benchmark", "training")
+BUILT_IN = ("default", "lc0", "llm", "encoder", "fp32", "benchmark", "training", "models")
 REQUIRED = ("batch", "heads", "q_len", "head_dim")
 COLUMNS = (*(field.name for field in fields(Problem)), "weight", "group")
 
