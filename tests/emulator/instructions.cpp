@@ -61,6 +61,22 @@ void run_matrix_load(Thread* warp) {
   }
 }
 
+struct MatrixStore {
+  const unsigned* words;
+  uint16_t* row;
+};
+
+// stmatrix.x4.trans: eight lanes give the rows of each matrix, and four lanes hold each column.
+void run_matrix_store(Thread* warp) {
+  for (int lane = 0; lane < 32; ++lane) {
+    const int matrix = lane / 8, row = lane % 8;
+    for (int column = 0; column < 8; ++column) {
+      const unsigned word = operands_of<MatrixStore>(warp[4 * column + row / 2]).words[matrix];
+      operands_of<MatrixStore>(warp[lane]).row[column] = word >> row % 2 * 16;
+    }
+  }
+}
+
 const Layout& layout_for(const Product& product) {
   for (int i = 0; i < launch.layout_count; ++i) {
     const Layout& layout = launch.layouts[i];
@@ -121,6 +137,12 @@ void load_matrices(unsigned* words, const void* shared_row, bool transposed) {
   require_shared_chunk(shared_row);
   MatrixLoad operands{words, static_cast<const uint16_t*>(shared_row)};
   execute(transposed ? run_matrix_load<true> : run_matrix_load<false>, &operands);
+}
+
+void store_matrices_transposed(void* shared_row, const unsigned* words) {
+  require_shared_chunk(shared_row);
+  MatrixStore operands{words, static_cast<uint16_t*>(shared_row)};
+  execute(run_matrix_store, &operands);
 }
 
 void multiply(const Product& product) { execute(run_product, const_cast<Product*>(&product)); }

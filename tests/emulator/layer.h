@@ -126,6 +126,12 @@ inline Words<4> load_matrices_transposed(const void* shared_row) {
   return words;
 }
 
+#if __CUDA_ARCH__ >= 900
+inline void store_matrices_transposed(void* shared_row, Words<4> words) {
+  emulator::store_matrices_transposed(shared_row, words.at);
+}
+#endif
+
 inline void mma_16x8x8(float* d, Words<2> a, Words<1> b, Fp16 type) {
   multiply<8, 8>(d, a, b, type);
 }

@@ -17,6 +17,7 @@ void sync_warp();
 unsigned shuffle(unsigned value, int lane);
 int warp_max(int value);
 void load_matrices(unsigned* words, const void* shared_row, bool transposed);
+void store_matrices_transposed(void* shared_row, const unsigned* words);
 
 // One lane's share of D += A B, where A has 16 rows.
 struct Product {

@@ -53,6 +53,7 @@ def variant(dtype, head_dim, v_head_dim, mask, softcap=False):
 SAMPLES = [
     Sample(H100, variant("bf16", 64, 32, "bias"), (64, 64, 64, 1, 2, 2), ("one_kernel", "swizzle")),
     Sample(H100, variant("fp32", 40, 24, "bias"), (128, 32, 32, 2, 1, 2), ("ordered",)),
+    Sample(A100, variant("fp16", 16, 16, "bias"), (64, 32, 32, 1, 2, 2), ("ordered",)),
     Sample(A100, variant("fp16", 72, 72, "none", True), (128, 64, 32, 2, 1, 3), ("ordered",)),
     Sample(T4, variant("fp32", 16, 32, "bool"), (64, 32, 32, 1, 1, 1), ("one_kernel", "swizzle")),
     Sample(MI300X, variant("bf16", 56, 48, "bias_fp32"), (256, 32, 16, 2, 1, 1)),
@@ -108,7 +109,7 @@ def test_extreme_scores(sample):
 
 
 @pytest.mark.parametrize("mask_shape", ["1hqk", "b1qk", "11qk", "1h1k", "bhq1", "1111"])
-@pytest.mark.parametrize("sample", BIASED[:3], ids=str)
+@pytest.mark.parametrize("sample", [*BIASED[:2], BIASED[3]], ids=str)
 def test_a_broadcast_bias_gets_the_sum(sample, mask_shape):
     sample.assert_passes(sample.inputs(2, 2, 1, 35, 67, mask_shape=mask_shape, window_right=20))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import IntEnum
 from itertools import accumulate
 
@@ -18,7 +19,9 @@ from tuner.families.mma_backward_shape import Shape
 from tuner.families.mma_shape import TILE
 from tuner.operations.backward import BACKWARD
 
-_SMALL_THREADS = 256
+_Grid = tuple[int, int, int]
+
+_SMALL_THREADS = 256  # of the kernels before and after the products
 _RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
 _MAX_BLOCKS = 2**31 - 1
 _FEWEST_SPLIT_STEPS = 4
@@ -81,10 +84,11 @@ class MmaBackward(Family):
         return config["ordered"]
 
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
-        """The problem settles the two switches, so that the space lists each start only once."""
+        """The problem and the card settle the switches, so the space lists each start only once."""
+        switches = {"ordered": problem.deterministic, "swizzle": device.vendor == "nvidia"}
 
         def settled(values: Config) -> Config:
-            config = self.complete({"ordered": problem.deterministic, **values})
+            config = self.complete({**switches, **values})
             return Config({**config, "one_kernel": problem.kv_len <= config["nbatch_fa"]})
 
         points = dict.fromkeys(map(settled, self.space.starting_points(facts(problem, device))))
@@ -114,6 +118,7 @@ class _Planner:
         self._splits = max(1, min(room, steps // _FEWEST_SPLIT_STEPS))
 
         self._route = _mask_route(problem, config["ordered"])
+        self._mask_blocks = self._mask_tiles if self._route is _MaskRoute.ATOMIC else 0
         self._alone = config["one_kernel"] and self._key_tiles == 1
         self._adds_queries = not (self._alone or config["ordered"])
         self._walks_mask = problem.mask_gradient and self._route is _MaskRoute.NOWHERE
@@ -127,54 +132,51 @@ class _Planner:
 
     def _array_bytes(self) -> Iterator[int]:
         """Of the arrays of kernels/mma/backward/workspace.h. One that is not used is empty."""
-        shape, adds_mask = self._shape, self._route is _MaskRoute.ATOMIC
+        shape = self._shape
         yield self._stores_terms * self._all_row_tiles * shape.terms_bytes
         yield self._adds_queries * self._all_row_tiles * shape.rows * shape.dims[0] * 4
-        yield adds_mask * self._mask_tiles * shape.rows * shape.keys * 4
+        yield self._mask_blocks * shape.rows * shape.keys * 4
         parts = self._splits * self._all_key_tiles if self._splits > 1 else 0
         yield parts * shape.keys * sum(shape.dims) * 4
 
     def _launches(self) -> Iterator[Launch]:
-        problem, shape = self._problem, self._shape
-        if self._route is _MaskRoute.ATOMIC:
-            yield self._launch("clear_mask_sums", self._mask_tiles)
-        if self._stores_terms:
-            entry = "find_row_terms_and_clear" if self._adds_queries else "find_row_terms"
-            yield self._launch(entry, self._all_row_tiles)
+        problem, shape, row_tiles = self._problem, self._shape, self._all_row_tiles
+        if blocks := self._mask_blocks + self._stores_terms * row_tiles:
+            yield self._launch("prepare", (blocks, 1, 1))
 
         entry = "all_gradients" if self._alone else "key_gradients"
-        late = self._late_heads(problem.kv_heads, self._key_tiles)
-        yield self._launch(entry, self._all_key_tiles, self._splits, shape.key_walk_bytes(), late)
+        grid = (self._all_key_tiles, self._splits, 1)
+        late_heads = self._late_heads(problem.kv_heads, self._key_tiles)
+        yield self._walk(entry, grid, shape.key_walk_bytes(), late_heads)
         if self._splits > 1:
-            yield self._launch("join_key_gradients", self._all_key_tiles, shape.keys // TILE)
-
-        if self._adds_queries:
-            yield self._launch("round_query_gradient", self._all_row_tiles)
-        elif not self._alone:
-            late, shared = (
-                self._late_heads(problem.heads, self._row_tiles),
-                shape.query_walk_bytes(),
+            yield self._launch("join_key_gradients", (self._all_key_tiles, shape.keys // TILE, 1))
+        if not (self._alone or self._adds_queries):
+            late_heads = self._late_heads(problem.heads, self._row_tiles)
+            yield self._walk(
+                "query_gradient", (row_tiles, 1, 1), shape.query_walk_bytes(), late_heads
             )
-            yield self._launch("query_gradient", self._all_row_tiles, 1, shared, late)
+        if self._walks_mask:
+            yield self._walk("mask_gradient", (self._mask_tiles, 1, 1), shape.mask_walk_bytes())
 
-        if self._route is _MaskRoute.ATOMIC:
-            yield self._launch("round_mask_gradient", self._mask_tiles)
-        elif self._walks_mask:
-            yield self._launch("mask_gradient", self._mask_tiles, 1, shape.mask_walk_bytes())
+        if blocks := self._mask_blocks + self._adds_queries * row_tiles:
+            shared_bytes = shape.mask_tile_bytes if self._mask_blocks else 0
+            yield self._launch("finish", (blocks, 1, 1), shared_bytes)
 
     def _late_heads(self, heads: int, tiles: int) -> int:
         """The last two waves of a causal grid start their longest tiles first."""
         wanted = ceil_div(2 * self._wave, tiles) if self._problem.causal else 0
         return min(wanted, self._problem.batch * heads)
 
+    def _walk(self, entry: str, grid: _Grid, shared_bytes: int, late_heads: int = 0) -> Launch:
+        launch = self._launch(entry, grid, shared_bytes, late_heads)
+        return replace(launch, threads=self._shape.config["nthreads"])
+
     def _launch(
-        self, entry: str, x: int, y: int = 1, shared_bytes: int = 0, late_heads: int = 0
+        self, entry: str, grid: _Grid, shared_bytes: int = 0, late_heads: int = 0
     ) -> Launch:
-        """The kernels before and after the products are those with no shared memory."""
-        threads = self._shape.config["nthreads"] if shared_bytes else _SMALL_THREADS
-        integers = (*self._starts_kb, int(self._route), late_heads, self._splits)
+        integers = (*self._starts_kb, int(self._route), late_heads, self._splits, self._mask_blocks)
         overlap = self._shape.device.sm >= 90
-        return Launch(entry, threads, (x, y, 1), shared_bytes, integers=integers, overlap=overlap)
+        return Launch(entry, _SMALL_THREADS, grid, shared_bytes, integers=integers, overlap=overlap)
 
 
 def _mask_route(problem: Problem, ordered: bool) -> _MaskRoute:

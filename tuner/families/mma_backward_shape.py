@@ -51,6 +51,11 @@ class Shape:
         """Of one tile of rows."""
         return self.rows * (16 if self.variant.mask.startswith("bias") else 8)
 
+    @property
+    def mask_tile_bytes(self) -> int:
+        element = self.variant.mask_bytes
+        return self.rows * (self.keys * element + _ROW_PADDING_BYTES) if element else 0
+
     def key_walk_bytes(self) -> int:
         """The shared memory of the kernel for dK and dV."""
         return self._shared_bytes(self._keys_bytes, self._rows_bytes, self.config["nstages"])
@@ -89,12 +94,18 @@ class Shape:
     def _rows_bytes(self) -> int:
         return self.rows * sum(map(self._row_bytes, self.dims)) + self.terms_bytes
 
+    @property
+    def _gradients_replace_bias(self) -> bool:
+        variant = self.variant
+        is_same = variant.mask_gradient and variant.mask_bytes == 2 and not variant.softcap
+        return is_same and self.config["team_warps"] == 1 and self.device.vendor == "nvidia"
+
     def _shared_bytes(self, staying: int, moving: int, stages: int) -> int:
         scratch = _SCRATCH_BYTES if self.variant.element.is_wide else 0
         scores = self.keys * self._row_bytes(self.rows) * min(self.config["team_warps"], 2)
-        if element := self.variant.mask_bytes:
-            moving += self.rows * (self.keys * element + _ROW_PADDING_BYTES)
-        return scratch + scores + staying + stages * moving
+        if self._gradients_replace_bias:
+            scores = 0
+        return scratch + scores + staying + stages * (moving + self.mask_tile_bytes)
 
     def _row_bytes(self, width: int) -> int:
         swizzled = self.config["swizzle"] and (width == 32 or width % 64 == 0)

@@ -216,6 +216,16 @@ DEVICE Words<4> load_matrices_transposed(const void* shared_row) {
   return m;
 }
 
+#if __CUDA_ARCH__ >= 900
+// The inverse of load_matrices_transposed.
+DEVICE void store_matrices_transposed(void* shared_row, Words<4> m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared_row)),
+               "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3])
+               : "memory");
+}
+#endif
+
 // D += A B over four floats: d[i] is D[g + 8 (i / 2)][2t + i % 2]. Word i of `a` starts at
 // A[g + 8 (i % 2)][2t + 8 (i / 2)] and word i of `b` at B[2t + 8i][g]; both run along k.
 DEVICE void mma_16x8x8(float* d, Words<2> a, Words<1> b, Fp16) {

@@ -10,6 +10,7 @@ template <bool kAlone>
 DEVICE void differentiate_keys(const BackwardArgs& args, const Workspace& workspace,
                                MaskRoute route, int late_heads) {
   constexpr bool kMakesQueryGradient = kAlone || !ORDERED;
+  constexpr bool kSharesGradients = kMakesQueryGradient || TEAM_WARPS > 1 || kGradientsReplaceBias;
   const KeyWalk walk(args, late_heads, kAlone);
   Pipeline<KeyWalk, kAlone> pipeline(args, workspace, walk);
   const MaskGradientSender mask_gradient(args, workspace, route);
@@ -26,7 +27,7 @@ DEVICE void differentiate_keys(const BackwardArgs& args, const Workspace& worksp
       scales = scales_of(scores);
       const RoundedWeights weights(scores.weights, scales.first, pass);
       const RoundedGradients gradients(scores.gradients, scales.second, pass);
-      if (TEAM_WARPS > 1 || kMakesQueryGradient) gradients.store();
+      if (kSharesGradients) share_gradients(scores.gradients, gradients, in.mask, pass);
       if (TEAM_WARPS > 1) {
         weights.store();
         gpu::sync_block();
@@ -62,7 +63,7 @@ DEVICE void differentiate_queries(const BackwardArgs& args, const Workspace& wor
       ScoreGradients scores(args, step, in, pass);
       scores.undo_cap();
       scale = scales_of(scores).second;
-      RoundedGradients(scores.gradients, scale, pass).store();
+      share_gradients(scores.gradients, {scores.gradients, scale, pass}, in.mask, pass);
     }
     gpu::sync_block();
     query_gradient.add(scale.unit, in);
@@ -86,14 +87,14 @@ DEVICE void differentiate_mask(const BackwardArgs& args, const Workspace& worksp
 }
 
 // Every entry point takes the same integers, and `call` may use them by name.
-#define ENTRY(name, threads, blocks, call)                                     \
-  KERNEL(threads, blocks)                                                      \
-  name(const BackwardArgs args, unsigned query_sums_kb, unsigned mask_sums_kb, \
-       unsigned split_sums_kb, MaskRoute route, int late_heads, int splits) {  \
-    const Workspace workspace{query_sums_kb, mask_sums_kb, split_sums_kb};     \
-    gpu::wait_for_previous_kernel();                                           \
-    gpu::let_next_kernel_start();                                              \
-    call;                                                                      \
+#define ENTRY(name, threads, blocks, call)                                                     \
+  KERNEL(threads, blocks)                                                                      \
+  name(const BackwardArgs args, unsigned query_sums_kb, unsigned mask_sums_kb,                 \
+       unsigned split_sums_kb, MaskRoute route, int late_heads, int splits, int mask_blocks) { \
+    const Workspace workspace{query_sums_kb, mask_sums_kb, split_sums_kb};                     \
+    gpu::wait_for_previous_kernel();                                                           \
+    gpu::let_next_kernel_start();                                                              \
+    call;                                                                                      \
   }
 
 // With ONE_KERNEL, OCCUPANCY applies to the entry point for keys that fit one tile.
@@ -102,7 +103,7 @@ constexpr int kBlocks = ONE_KERNEL ? 1 : OCCUPANCY;
 ENTRY(all_gradients, NTHREADS, OCCUPANCY, differentiate_keys<true>(args, workspace, route, 0))
 #endif
 
-ENTRY(find_row_terms, kSmallThreads, 1, prepare_rows(args, workspace, false))
+ENTRY(prepare, kSmallThreads, 1, prepare_sums(args, workspace, mask_blocks))
 ENTRY(key_gradients, NTHREADS, kBlocks,
       differentiate_keys<false>(args, workspace, route, late_heads))
 ENTRY(join_key_gradients, kSmallThreads, 1, join_splits(args, workspace, splits))
@@ -110,15 +111,9 @@ ENTRY(join_key_gradients, kSmallThreads, 1, join_splits(args, workspace, splits)
 #if ORDERED
 ENTRY(query_gradient, NTHREADS, kBlocks, differentiate_queries(args, workspace, late_heads))
 #else
-ENTRY(find_row_terms_and_clear, kSmallThreads, 1, prepare_rows(args, workspace, true))
-ENTRY(round_query_gradient, kSmallThreads, 1, round_query_sums(args, workspace))
+ENTRY(finish, kSmallThreads, 1, round_sums(args, workspace, mask_blocks))
 #endif
 
 #if MASK_GRADIENT
 ENTRY(mask_gradient, NTHREADS, 1, differentiate_mask(args, workspace))
-#endif
-#if MASK_GRADIENT && !ORDERED
-ENTRY(clear_mask_sums, kSmallThreads, 1,
-      workspace.mask_sums(args, step_of_mask(args)).clear<kSmallThreads>())
-ENTRY(round_mask_gradient, kSmallThreads, 1, round_mask_sums(args, workspace))
 #endif

@@ -178,6 +178,10 @@ class QueryGradient {
  public:
   // Adds dS K, once every warp has stored its gradients.
   DEVICE void add(float gradients_unit, const StepInputs& in) {
+#if DTYPE != DTYPE_FP32
+    if (kGradientsReplaceBias)
+      return share_.add<kStepKeyTiles>(in.mask.from_tile(share_.first_tile), in.keys, 0);
+#endif
     const SharedScores gradients = RoundedGradients::shared(gradients_unit);
     share_.add<kStepKeyTiles>(transposed(gradients.from_tile(0, share_.first_tile)), in.keys, 0);
   }

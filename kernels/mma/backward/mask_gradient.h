@@ -17,9 +17,7 @@ class MaskGradientSender {
 
   DEVICE void send(const Scores& gradients, const Step& step, MaskTile mask, int pass) const {
     if (is_direct()) {
-      for_each_score_tile(pass, [&](int m, int n, int key_tile, int query_tile) {
-        mask.write(gradients.tile[m][n], key_tile, query_tile);
-      });
+      if (!kGradientsReplaceBias) replace_biases(mask, gradients, pass);
     } else if (MASK_GRADIENT && !ORDERED && route_ == MaskRoute::kAtomic) {
       MaskSums& sums = workspace_.mask_sums(args_, step);
       for_each_score_tile(pass, [&](int m, int n, int key_tile, int query_tile) {

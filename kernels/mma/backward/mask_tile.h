@@ -20,6 +20,10 @@ DEVICE MaskElement* mask_gradient_at(const BackwardArgs& args, const Step& step)
          step.sequence(args).row_offset(strides, step.head, step.first_row);
 }
 
+// Where the bias's gradient is the very factor that dQ needs, one copy serves both.
+constexpr bool kGradientsReplaceBias =
+    MASK_GRADIENT && sizeof(MaskElement) == 2 && !SOFTCAP && TEAM_WARPS == 1 && !kOnAmd;
+
 // It has a row for each query, as the mask does, and so is the transpose of the scores.
 struct MaskTile {
   static constexpr int kPitch = NBATCH_FA * sizeof(MaskElement) + 16;
@@ -29,7 +33,7 @@ struct MaskTile {
     return reinterpret_cast<MaskElement*>(base + row * kPitch)[key];
   }
   DEVICE char* at(int tile_row, int tile_column, unsigned row, unsigned key) const {
-    return reinterpret_cast<char*>(&(*this)(row, key)) + 16 * tile_row * kPitch +
+    return gpu::anchored(reinterpret_cast<char*>(&(*this)(row, key))) + 16 * tile_row * kPitch +
            16 * tile_column * sizeof(MaskElement);
   }
 
@@ -71,24 +75,34 @@ struct MaskTile {
 
   // Replaces those biases, which no other warp reads.
   DEVICE void write(const float* gradients, int key_tile, int query_tile) const {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(MaskElement) == 2) {
+      return gpu::store_matrices_transposed(row_for_transposing(*this, query_tile, key_tile),
+                                            pack_floats<kLaneValues, Half>(gradients));
+    }
+#endif
     Sums<1, 1>::for_each([&](int, int, int i, int key, int row) {
       (*this)(16 * query_tile + row, 16 * key_tile + key) = rounded_to<MaskElement>(gradients[i]);
     });
   }
 
-  // Stores what was written, or zeros, as the gradient of a bias that is not broadcast.
-  template <bool kZeros>
+  // What was written, as a left factor from `first_tile` of the rows on.
+  DEVICE MaskTile from_tile(int first_tile) const { return {base + 16 * first_tile * kPitch}; }
+  DEVICE Operand left(int m, int k, int /*part*/) const { return load_left(*this, m, k); }
+
+  // Stores what was written, or zeros, in the bias's gradient. The block's kThreads call this.
+  template <bool kZeros, int kThreads = NTHREADS>
   DEVICE void copy_out(const BackwardArgs& args, const Step& step) const {
     MaskElement* target = mask_gradient_at(args, step);
     const long long stride = args.mask_gradient_strides.row;
     if ((reinterpret_cast<unsigned long long>(target) | stride * sizeof(MaskElement)) % 16 == 0 &&
         ends_on_a_chunk(args, step)) {
-      for_each<kChunk>(args, step, [&](int row, int key, bool exists) {
+      for_each<kChunk, kThreads>(args, step, [&](int row, int key, bool exists) {
         const Words<4> chunk = kZeros ? Words<4>{} : reinterpret_cast<Words<4>&>((*this)(row, key));
         if (exists) gpu::store_global(target + row * stride + key, chunk);
       });
     } else {
-      for_each<1>(args, step, [&](int row, int key, bool exists) {
+      for_each<1, kThreads>(args, step, [&](int row, int key, bool exists) {
         if (exists) target[row * stride + key] = kZeros ? MaskElement{} : (*this)(row, key);
       });
     }
@@ -104,16 +118,16 @@ struct MaskTile {
   }
 
   // Deals out the tile to the block's threads, in runs of kRun keys.
-  template <int kRun, class Visit>
+  template <int kRun, int kThreads = NTHREADS, class Visit>
   DEVICE static void for_each(const BackwardArgs& args, const Step& step, Visit visit) {
     constexpr int kRowRuns = NBATCH_FA / kRun, kRuns = TILE_Q * kRowRuns;
-    constexpr int kUnrolled = kRun == 1 ? 4 : ceil_div(kRuns, NTHREADS);
+    constexpr int kUnrolled = kRun == 1 ? 4 : ceil_div(kRuns, kThreads);
     const unsigned thread = gpu::thread_index();
-    NO_UNROLL for (unsigned first = 0; first < kRuns; first += kUnrolled * NTHREADS) {
+    NO_UNROLL for (unsigned first = 0; first < kRuns; first += kUnrolled * kThreads) {
       UNROLL for (int i = 0; i < kUnrolled; ++i) {
-        const unsigned round = first + i * NTHREADS;
-        if (kRuns % (kUnrolled * NTHREADS) != 0 && round + thread >= kRuns) continue;
-        constexpr bool kWholeRows = NTHREADS % kRowRuns == 0;  // so a thread keeps its keys
+        const unsigned round = first + i * kThreads;
+        if (kRuns % (kUnrolled * kThreads) != 0 && round + thread >= kRuns) continue;
+        constexpr bool kWholeRows = kThreads % kRowRuns == 0;  // so a thread keeps its keys
         const int row =
             kWholeRows ? round / kRowRuns + thread / kRowRuns : (round + thread) / kRowRuns;
         const int key = (kWholeRows ? thread : round + thread) % kRowRuns * kRun;

@@ -44,11 +44,17 @@ using RoundedTile = Words<kLaneValues / 2>;
 #if MATRIX == MATRIX_SM75 || MATRIX == MATRIX_SM80
 DEVICE Operand operand_of(Operand only, int /*n*/) { return only; }
 
+// The lane's row in an instruction that moves a tile between its transpose and a left factor.
+template <class Matrix>
+DEVICE char* row_for_transposing(Matrix matrix, int k, int m) {
+  const unsigned lane = lane_index();
+  return matrix.at(k, m, lane / 16 * 8 + lane % 8, lane & 8);
+}
+
 // The left factor whose sum runs down the columns of a tile in shared memory.
 template <class Matrix>
 DEVICE Operand load_left_down(Matrix matrix, int k, int m) {
-  const unsigned lane = lane_index();
-  return gpu::load_matrices_transposed(matrix.at(k, m, lane / 16 * 8 + lane % 8, lane & 8));
+  return gpu::load_matrices_transposed(row_for_transposing(matrix, k, m));
 }
 
 template <class Matrix>

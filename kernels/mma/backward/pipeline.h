@@ -11,7 +11,8 @@ using SharedScores = SharedMatrix<NBATCH_FA, TILE_Q>;
 
 // Shared memory holds the scratch, dS, P if teams share it, the inputs that stay, and the stages.
 constexpr int kGradientsOffset = kScratchBytes;
-constexpr int kWeightsOffset = kGradientsOffset + SharedScores::kBytes;
+constexpr int kWeightsOffset =
+    kGradientsOffset + (kGradientsReplaceBias ? 0 : SharedScores::kBytes);
 constexpr int kInputsOffset = kWeightsOffset + (TEAM_WARPS > 1 ? SharedScores::kBytes : 0);
 
 struct StepInputs {

@@ -18,6 +18,12 @@ DEVICE void for_each_score_tile(int pass, Visit visit) {
   }
 }
 
+DEVICE void replace_biases(MaskTile mask, const Scores& gradients, int pass) {
+  for_each_score_tile(pass, [&](int m, int n, int key_tile, int query_tile) {
+    mask.write(gradients.tile[m][n], key_tile, query_tile);
+  });
+}
+
 class ScoreGradients {
  public:
   DEVICE ScoreGradients(const BackwardArgs& args, const Step& step, const StepInputs& in,
@@ -130,6 +136,16 @@ class RoundedScores {
 
 using RoundedWeights = RoundedScores<kWeightsOffset>;
 using RoundedGradients = RoundedScores<kGradientsOffset>;
+
+// Leaves a warp's dS where the products of other warps will read it.
+DEVICE void share_gradients(const Scores& gradients, const RoundedGradients& rounded, MaskTile mask,
+                            int pass) {
+  if constexpr (kGradientsReplaceBias) {
+    replace_biases(mask, gradients, pass);
+  } else {
+    rounded.store();
+  }
+}
 
 // Of the weights and of the gradients. For fp32 this contains a barrier.
 DEVICE ScalePair scales_of(const ScoreGradients& scores) {

@@ -11,11 +11,11 @@ DEVICE Step step_of_rows(const BackwardArgs& args, unsigned tile, unsigned heads
   return {int(head / heads), int(head % heads), 0, int(row), 0};
 }
 
-// The block's entry of the bias's sums.
-DEVICE Step step_of_mask(const BackwardArgs& args) {
+// Entry `tile` of the bias's sums.
+DEVICE Step step_of_mask(const BackwardArgs& args, unsigned tile) {
   const unsigned heads = args.mask_gradient_strides.head ? args.heads : 1;
-  Step step = step_of_rows(args, gpu::block_x() / key_tiles(args), heads);
-  step.first_key = gpu::block_x() % key_tiles(args) * NBATCH_FA;
+  Step step = step_of_rows(args, tile / key_tiles(args), heads);
+  step.first_key = tile % key_tiles(args) * NBATCH_FA;
   return step;
 }
 
@@ -34,30 +34,31 @@ DEVICE void read_sums(const StepSums<kRowTiles, kColumnTiles>& sums, Visit visit
   }
 }
 
-DEVICE void prepare_rows(const BackwardArgs& args, const Workspace& workspace, bool clears_sums) {
-  const Step step = step_of_rows(args, gpu::block_x(), args.heads);
-  if (clears_sums) workspace.query_sums(args, step).clear<kSmallThreads>();
+// The first `mask_blocks` of these two kernels serve the bias's sums, and the others the rows.
+constexpr bool kSumsMask = MASK_GRADIENT && !ORDERED;
+
+DEVICE void prepare_sums(const BackwardArgs& args, const Workspace& workspace,
+                         unsigned mask_blocks) {
+  if (kSumsMask && gpu::block_x() < mask_blocks)
+    return workspace.mask_sums(args, step_of_mask(args, gpu::block_x())).clear<kSmallThreads>();
+  const Step step = step_of_rows(args, gpu::block_x() - mask_blocks, args.heads);
+  if (workspace.has_query_sums()) workspace.query_sums(args, step).clear<kSmallThreads>();
   workspace.terms(args, step).compute<kSmallThreads, TILE_Q <= 32 ? 8 : 4>(args, step);
 }
 
-DEVICE void round_query_sums(const BackwardArgs& args, const Workspace& workspace) {
+DEVICE void round_sums(const BackwardArgs& args, const Workspace& workspace, unsigned mask_blocks) {
+  if (kSumsMask && gpu::block_x() < mask_blocks) {
+    const Step step = step_of_mask(args, gpu::block_x());
+    const MaskTile tile{gpu::shared_memory()};
+    read_sums(workspace.mask_sums(args, step),
+              [&](int m, int n, const Sums<1, 1>& sums) { tile.write(sums.tile[0][0], m, n); });
+    gpu::sync_block();
+    return tile.copy_out<false, kSmallThreads>(args, step);
+  }
   // The last sums to be added to are the likeliest still to be in the cache.
   const Step step = step_of_rows(args, gpu::grid_x() - 1 - gpu::block_x(), args.heads);
   read_sums(workspace.query_sums(args, step), [&](int m, int n, const Sums<1, 1>& sums) {
     query_gradient_rows(args, step).store(m, n, sums.tile[0], args.scale, 0);
-  });
-}
-
-DEVICE void round_mask_sums(const BackwardArgs& args, const Workspace& workspace) {
-  const Step step = step_of_mask(args);
-  MaskElement* const target = mask_gradient_at(args, step);
-  read_sums(workspace.mask_sums(args, step), [&](int m, int n, const Sums<1, 1>& sums) {
-    Sums<1, 1>::for_each([&](int, int, int i, int key, int row) {
-      key += 16 * m, row += 16 * n;
-      if (row < step.rows(args) && key < step.keys(args))
-        target[row * args.mask_gradient_strides.row + key] =
-            rounded_to<MaskElement>(sums.tile[0][0][i]);
-    });
   });
 }
 

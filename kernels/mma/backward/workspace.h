@@ -99,6 +99,7 @@ struct Workspace {
     const unsigned tile = head * key_tiles(args) + unsigned(step.first_key) / NBATCH_FA;
     return array<SplitSums>(args, split_sums_kb) + tile * splits;
   }
+  DEVICE bool has_query_sums() const { return mask_sums_kb > query_sums_kb; }
 
   unsigned query_sums_kb, mask_sums_kb, split_sums_kb;  // where those arrays start
 
