@@ -112,6 +112,18 @@ def test_an_include_folder_travels_to_a_node(tmp_path):
     assert b"// found" in pickle.loads(parcel).unpack()["plain_cpu"].files().values()
 
 
+def test_a_template_finds_the_headers_beside_rocms_libraries(tmp_path, monkeypatch):
+    require_compiler("amd")
+    (folder := tmp_path / "rocm/include/hip").mkdir(parents=True)
+    (folder / "hip_runtime.h").write_text("#error this very header")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "rocm/lib"))
+    source = start_source(
+        altered(GPU_SPACE, tmp_path, ARGS, "#include <hip/hip_runtime.h>"), MI300X
+    )
+    with pytest.raises(CompileError, match="this very header"):
+        build(source)
+
+
 def test_a_template_finds_the_headers_of_cuda(tmp_path):
     require_compiler("nvidia")
     if not pytest.importorskip("cuda.pathfinder").find_nvidia_header_directory("cudart"):
