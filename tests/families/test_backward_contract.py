@@ -10,26 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tuner.backends import open_backend
-from tuner.core.problem import SIZES, Variant
+from tuner.core.problem import SIZES
 from tuner.families import BACKWARD_NAMES, built_in
 from tuner.jit.build import build
-from tuner.jit.cases import Case, real_cases
-from tuner.jit.check import check, check_fully
+from tuner.jit.cases import Case
+from tuner.jit.check import check
 from tuner.jit.kernel import Kernel
+from tuner.jobs.doctor.contract.backward import BIASED, PLAIN, VARIANTS, passes_the_whole_check
+from tuner.jobs.doctor.contract.served import NotServed
 from tuner.operations.inputs import random_inputs
 
-# Every variant that this file compiles.
-PLAIN = Variant("fp16", 128, 128, "none", False, "backward")
-BIASED = Variant("bf16", 64, 64, "bias", False, "backward", mask_gradient=True)
-VARIANTS = [
-    PLAIN,
-    BIASED,
-    Variant("fp16", 32, 32, "bias", False, "backward", mask_gradient=True),
-    Variant("bf16", 64, 64, "bool", True, "backward"),
-    Variant("bf16", 256, 256, "bias_fp32", True, "backward"),
-    Variant("fp16", 40, 24, "bias_fp32", False, "backward", mask_gradient=True),
-    Variant("fp32", 64, 64, "bias", False, "backward", mask_gradient=True),
-]
 ON_GPU = [pytest.param(n, marks=pytest.mark.gpu) for n in BACKWARD_NAMES if n != "cpu.backward"]
 each_variant = pytest.mark.parametrize(
     "variant", VARIANTS, ids=lambda v: f"{v.dtype}-{v.head_dim}-{v.mask}"
@@ -86,8 +76,10 @@ def assert_near(actual, expected, within):
 
 @each_variant
 def test_the_default_config_passes_the_whole_check(served, variant):
-    inputs = served.inputs(variant, 2, 4, 2, 200, 264)
-    assert check_fully(served.kernel(inputs), inputs.problem, real_cases(inputs)).fault is None
+    try:
+        passes_the_whole_check(served, variant)
+    except NotServed as refusal:
+        pytest.skip(f"{served.family.name}: {refusal}")
 
 
 @pytest.mark.parametrize("q_len", [1, 76])

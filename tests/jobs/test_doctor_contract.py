@@ -18,6 +18,7 @@ from tests.runtime.answers import plain_attention, qkv
 from tuner.cli.main import main
 from tuner.jobs.doctor.contract import attempts, findings
 from tuner.jobs.doctor.contract.attempts import Status, judge
+from tuner.jobs.doctor.contract.backward import BACKWARD_INPUTS
 from tuner.jobs.doctor.contract.hard_inputs import GPU_ONLY, HARD_INPUTS
 
 LONG_SUM = "a long sum does not overflow fp16, q_len=1"
@@ -31,11 +32,14 @@ def test_every_family_passes_and_the_file_names_nobody(tmp_path):
     assert (done.returncode, found["ok"], json.loads(done.stdout)) == (0, True, found)
     assert found["versions"]["torch"] == torch.__version__
     on_gpu = torch.cuda.is_available()
-    assert found["families"][-1]["family"] == ("simt" if on_gpu else "cpu")
-    for family in found["families"]:
-        names = {attempt["input"] for attempt in family["attempts"]}
-        assert names == set(HARD_INPUTS) - (set() if on_gpu else GPU_ONLY)
-    assert all(a["status"] == "passed" and a["config"] for a in found["families"][-1]["attempts"])
+    tried = {family["family"]: family["attempts"] for family in found["families"]}
+    forward = [name for name in HARD_INPUTS if on_gpu or name not in GPU_ONLY]
+    expected = {"mma" if on_gpu else "cpu": forward}
+    expected["mma.backward" if on_gpu else "cpu.backward"] = list(BACKWARD_INPUTS)
+    for family, names in expected.items():
+        assert [attempt["input"] for attempt in tried[family]] == names
+    passed = tried["simt"] if on_gpu else tried["cpu"] + tried["cpu.backward"]
+    assert all(attempt["status"] == "passed" and attempt["config"] for attempt in passed)
     for private in (Path.home(), tmp_path, Path.cwd(), socket.gethostname(), getpass.getuser()):
         assert not re.search(rf"(?<![\w-]){re.escape(str(private))}\b", text)
 
@@ -46,14 +50,17 @@ def test_a_kernel_that_does_not_build_fails_and_its_error_names_no_home(tmp_path
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("CXX", f"c++ -include {home}/broken.h")
     monkeypatch.setattr(findings, "HARD_INPUTS", [LONG_SUM])
+    monkeypatch.setattr(findings, "BACKWARD_INPUTS", list(BACKWARD_INPUTS)[:1])
     monkeypatch.setattr(findings, "compile_ahead", lambda *_: None)
     monkeypatch.setattr(findings, "contract_devices", lambda found: found.devices[-1:])
     done = CliRunner().invoke(main, ["doctor", "--contract", str(tmp_path / "card.json")])
     assert done.exit_code == 1
     assert f"1 failed\n  failed: {LONG_SUM}\n" in done.stdout
     text = (tmp_path / "card.json").read_text()
-    (attempt,) = json.loads(text)["families"][0]["attempts"]
-    assert "~/broken.h" in attempt["detail"]
+    forward, backward = (family["attempts"] for family in json.loads(text)["families"])
+    for (attempt,) in (forward, backward):
+        assert attempt["status"] == "failed"
+        assert "~/broken.h" in attempt["detail"]
     assert "someone" not in text
 
 

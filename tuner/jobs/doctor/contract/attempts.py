@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tuner.core.privacy import excerpt
 from tuner.jit.child import Child, ChildDied
+from tuner.jobs.doctor.contract.backward import BACKWARD_INPUTS
 from tuner.jobs.doctor.contract.hard_inputs import HARD_INPUTS
 from tuner.jobs.doctor.contract.served import NotServed, Result, Served, require
 from tuner.operations import operation_of
@@ -49,7 +50,7 @@ def compile_ahead(family_name: str, device_name: str) -> None:
 
 
 def attempts(family_name: str, device_name: str, names: Sequence[str]) -> Iterator[Attempt]:
-    """One for each of these `HARD_INPUTS`, with no private name in its text."""
+    """One for each of these hard inputs, with no private name in its text."""
     left = iter(names)
     for _ in range(_MOST_CRASHES):
         with _child(family_name, device_name) as child:
@@ -107,7 +108,7 @@ class _Runner:
     def attempt(self, name: str) -> Attempt:
         self._served.config = {}
         try:
-            HARD_INPUTS[name](self._served)
+            {**HARD_INPUTS, **BACKWARD_INPUTS}[name](self._served)
             status, detail = Status.PASSED, ""
         except AssertionError as error:
             status, detail = Status.FAILED, str(error)

@@ -9,9 +9,10 @@ from tuner.core.device import Device
 from tuner.core.errors import UsageError
 from tuner.core.privacy import anonymous
 from tuner.core.versions import own_versions
-from tuner.families import built_in
+from tuner.families import BACKWARD_NAMES, built_in
 from tuner.host.machine import Card, Machine, write_error
 from tuner.jobs.doctor.contract.attempts import Attempt, attempts, compile_ahead
+from tuner.jobs.doctor.contract.backward import BACKWARD_INPUTS
 from tuner.jobs.doctor.contract.hard_inputs import GPU_ONLY, HARD_INPUTS
 from tuner.jobs.doctor.examination import DeviceReport, Examination
 from tuner.store.files import to_plain, writing
@@ -46,8 +47,11 @@ def run_contract(examination: Examination, on_family: Callable[[str, Device], No
         names = [n for n in HARD_INPUTS if report.device.vendor != "cpu" or n not in GPU_ONLY]
         for family in report.families:
             on_family(family, report.device)
-            compile_ahead(family, report.name)
-            tried = list(attempts(family, report.name, names))
+            if family in BACKWARD_NAMES:
+                tried = list(attempts(family, report.name, list(BACKWARD_INPUTS)))
+            else:
+                compile_ahead(family, report.name)
+                tried = list(attempts(family, report.name, names))
             found.append(FamilyFindings(family, built_in(family).source_hash, report.device, tried))
     ok = examination.ok and not any(a.is_fault for family in found for a in family.attempts)
     machine = examination.machine
