@@ -22,7 +22,9 @@ from tuner.operations.inputs import random_inputs
 
 ON_GPU = [pytest.param(n, marks=pytest.mark.gpu) for n in BACKWARD_NAMES if n != "cpu.backward"]
 each_variant = pytest.mark.parametrize(
-    "variant", VARIANTS, ids=lambda v: f"{v.dtype}-{v.head_dim}-{v.mask}"
+    "variant",
+    [*VARIANTS, replace(BIASED, mask_gradient=False)],
+    ids=lambda v: f"{v.dtype}-{v.head_dim}-{v.mask}{'-learnt' * v.mask_gradient}",
 )
 
 
@@ -125,7 +127,7 @@ def test_what_a_bias_hides_gets_zeros(served):
 
 
 def test_a_row_under_the_lowest_finite_bias_weighs_its_keys_evenly(served):
-    inputs = served.inputs(BIASED, 1, 1, 1, 1, 256)
+    inputs = served.inputs(replace(BIASED, mask_gradient=False), 1, 1, 1, 1, 256)
     inputs.mask.fill_(torch.finfo(torch.bfloat16).min)
     inputs.further["output_gradient"].fill_(256)
     assert_near(served.check(inputs.changed())[2], 1, 1e-2)

@@ -47,19 +47,43 @@ def test_the_chess_network_is_the_same_under_each_attention(device):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_dilated_attention_equals_the_dense_reference(device, is_causal):
     dilated = example("dilated_attention")
-    arguments = (*normal(3, 2, 120, 3, 64, device=device), [(20, 1), (60, 2), (120, 7)], is_causal)
+    tensors = normal(3, 2, 120, 3, 64, device=device).requires_grad_()
+    arguments = (*tensors, [(20, 1), (60, 2), (120, 7)], is_causal)
     output, expected = (
         dilated["dilated_attention"](*arguments),
         dilated["dense_reference"](*arguments),
     )
     torch.testing.assert_close(output.double(), expected, atol=3e-6, rtol=0)
+    gradients = (
+        torch.autograd.grad(o.sin().sum(), tensors, retain_graph=True) for o in (output, expected)
+    )
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=0)
 
 
 def test_ring_attention_on_two_ranks_equals_the_dense_reference():
     command = [sys.executable, EXAMPLES / "ring_attention.py", "--ranks", "2"]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     errors = re.findall(r"dense attention: (\S+)", printed)
-    assert [float(error) < 3e-6 for error in errors] == [True, True]
+    limits = [3e-6, 2e-5] * 2  # of the output and of the gradients, plain and causal
+    assert all(float(error) < limit for error, limit in zip(errors, limits, strict=True))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["language", "--length", "128", "--batch", "2"], ["chess", "--batch", "4"]],
+    ids=["language", "chess"],
+)
+def test_the_loss_in_training_follows_pytorchs_step_for_step(arguments, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    with tuner.watch() as watched:
+        example("training")["main"]([*arguments, "--layers", "1", "--steps", "12"])
+    lines = capsys.readouterr().out.splitlines()[1:-1]
+    theirs, ours = ([float(line.split()[column]) for line in lines] for column in (1, 2))
+    # A GPU trains in bf16, whose roundings differ between kernels.
+    assert ours == pytest.approx(theirs, abs=3e-2 if torch.cuda.is_available() else 1e-4)
+    assert min(ours[-3:]) < ours[0] - 0.1
+    (backward,) = (row for row in watched.rows if row.operation == "backward")
+    assert (backward.kernel.endswith(".backward"), backward.calls) == (True, 12)
 
 
 @pytest.mark.network

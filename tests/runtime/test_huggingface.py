@@ -176,6 +176,25 @@ def test_training_gets_the_same_gradients():
     torch.testing.assert_close(*gradients)
 
 
+def test_a_learnt_position_bias_trains_through_our_backward_pass():
+    torch.manual_seed(0)
+    sizes = {"d_model": 64, "d_ff": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 99}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    tokens = torch.randint(1, 99, (2, 12))
+    batch = {"input_ids": tokens, "attention_mask": torch.arange(12) < torch.tensor([[12], [7]])}
+    gradients = []
+    for implementation in ("eager", "tuner"):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSeq2SeqLM.from_config(
+            config, attn_implementation=implementation
+        )
+        with tuner.watch() as watched:
+            loss = model(**batch, labels=tokens).loss
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+    assert "cpu.backward" in [row.kernel for row in watched.rows]
+
+
 @torch.no_grad()
 def test_a_model_compiles_to_one_graph():
     model, batch = small(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}), "cpu")

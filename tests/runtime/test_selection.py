@@ -143,7 +143,7 @@ def test_a_broken_kernel_never_serves(results, tmp_path, monkeypatch, body, why)
 
     Broken.path.write_text(f'extern "C" void attention_cpu(const void*, int) {body}')
     families = {"broken": Broken(), "cpu": sound}
-    monkeypatch.setattr(catalog, "family_names", lambda: tuple(families))
+    monkeypatch.setattr(catalog, "family_names", lambda *_: tuple(families))
     monkeypatch.setattr(catalog, "family", families.get)
     write_lookup(results / "cpu.json", entry(SHAPE, "broken"), entry(NEARBY))
     with pytest.warns(RuntimeWarning, match=why):

@@ -9,6 +9,7 @@ import tuner
 from tests.runtime.answers import entry, normal, plain_attention, qkv, write_lookup
 from tests.runtime.watching import by_pytorch
 from tuner.core.workload import read_workload
+from tuner.families import built_in
 from tuner.runtime import loading
 
 SHAPE = "batch=2,heads=4,q_len=19,head_dim=64,dtype=fp32"
@@ -327,10 +328,9 @@ def deterministic():
 def test_deterministic_algorithms_give_the_same_bits(device, deterministic):
     tensors = learning(2, 4, 600, kv_heads=2, device=device)
     options = {"is_causal": True, "enable_gqa": True}
-    assert (
-        "deterministic=true" in tuner.explain(*tensors, kernel="own", **options).backward.reason
-        or device == "cuda"
-    )
+    told = tuner.explain(*tensors, kernel="own", **options).backward
+    assert "deterministic" in told.reason
+    assert built_in(told.kernel).repeats_exactly(told.config)
     first, *others = (
         torch.autograd.grad(weighted(ours(*tensors, **options)), tensors) for _ in range(4)
     )

@@ -72,6 +72,7 @@ def explain(
 ) -> Explanation:
     """What would serve this call of `attention`: `.kernel`, `.config`, `.source`, `.reason`.
 
+    If the call needs gradients, `.backward` has the same four for its backward pass.
     It loads that kernel, because only one that has passed its check may serve.
     """
     catalog.refresh()

@@ -163,7 +163,7 @@ class _Selector:
                 elif attend := pytorch.tuned(self._call, self._inputs, match):
                     return Selection(account, attend, choice.config.get("backend"))
         evidence = None if match else catalog.evidence(self._device).about(self._problem)
-        return evidence and (self._ours_by(evidence) or self._pytorchs_by(evidence))
+        return (self._ours_by(evidence) or self._pytorchs_by(evidence)) if evidence else None
 
     def untuned(self) -> Selection | None:
         if self._wanted == "torch":

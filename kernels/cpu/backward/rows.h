@@ -80,7 +80,8 @@ struct RowTile {
   }
 
   void load(int index, int position) {
-    Row& row = rows[index] = {start(args.query, args.query_strides, position)};
+    Row& row = rows[index] = {};
+    row.query = start(args.query, args.query_strides, position);
     row.visible = sequence.keys_seen_by(position);
     row.dropout_word = Dropout(args).of_row(sequence.batch, head, position);
     if (MASK != MASK_NONE) row.mask = start<MaskElement>(args.mask, args.mask_strides, position);
