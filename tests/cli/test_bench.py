@@ -86,3 +86,21 @@ def test_on_a_gpu_every_back_end_is_forced_in_turn():
     times = {name: timing["time_us"] for name, timing in row["backends"].items()}
     assert times.pop("unfused") > times[row["baseline"]] > 0
     assert "efficient" in times and row["served"]["kernel"] != "torch"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_under_dropout_pytorchs_error_is_found_without_it(device):
+    shape = f"batch=2,heads=4,q_len=96,head_dim=64,dtype={'fp32' if device == 'cpu' else 'fp16'}"
+    shapes = [
+        f"--shape={shape},dropout=0.1,{more}" for more in ("sinks=true", "operation=backward")
+    ]
+    done = bench(*shapes, "--kernel", "own", "--device", device, "--json")
+    assert done.exit_code == 0, done.output
+    with_sinks, backward = rows = json.loads(done.stdout)["rows"]
+    assert list(with_sinks["backends"]) == ["unfused"]
+    assert (backward["baseline"] is None) == (device == "cpu")
+    assert backward["served"]["kernel"].endswith(".backward")
+    for row in rows:
+        for timing in (row["served"], *row["backends"].values()):
+            assert timing["time_us"] > 0
+            assert timing["error"] <= 2 * timing["tolerance"]

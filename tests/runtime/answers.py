@@ -26,8 +26,13 @@ def plain_attention(
     align="top_left",
     window=None,
     softcap=None,
+    sinks=None,
+    factors=1,
 ):
-    """The output and the log-sum-exp. In fp32 it rounds as the error rule's yardstick does."""
+    """The output and the log-sum-exp. In fp32 it rounds as the error rule's yardstick does.
+
+    `factors` multiply the weights, as dropout does.
+    """
     stored = precision if precision == torch.float64 else query.dtype
     query, key, value = (tensor.to(precision) for tensor in (query, key, value))
     if enable_gqa:
@@ -46,7 +51,10 @@ def plain_attention(
     left, right = (math.inf if end is None else end for end in window or (None, None))
     scores = scores.where((ahead >= -left) & (ahead <= (0 if is_causal else right)), -math.inf)
 
-    weights = scores.softmax(-1).nan_to_num(0).to(stored).to(precision)
+    if sinks is not None:
+        column = sinks.to(precision).view(*scores.shape[-3:-2], 1, 1)
+        scores = torch.cat([scores, column.expand(*scores.shape[:-1], 1)], -1)
+    weights = (scores.softmax(-1).nan_to_num(0)[..., :kv_len] * factors).to(stored).to(precision)
     return (weights @ value).to(stored), scores.logsumexp(-1)
 
 

@@ -98,9 +98,9 @@ def test_a_causal_bias_counts_by_its_variant(device, bias, align, kernel):
     [
         ([t.double() for t in qkv()], {}, "float64"),
         (qkv(head_dim=264), {}, "above 256"),
-        (qkv(), {"dropout_p": 0.5}, "dropout"),
+        (qkv(), {"dropout_p": 1.0}, "dropout"),
         ([t.requires_grad_() for t in qkv(head_dim=264)], {}, "above 256"),
-        ([t.requires_grad_() for t in qkv()], {"dropout_p": 0.5}, "dropout"),
+        ([t.requires_grad_() for t in qkv()], {"dropout_p": 0.9995}, "dropout"),
         ([*qkv(heads=6, kv_heads=2)[:2], qkv(heads=3)[2]], {"enable_gqa": True}, "heads"),
     ],
 )

@@ -195,6 +195,25 @@ def test_a_learnt_position_bias_trains_through_our_backward_pass():
     assert "cpu.backward" in [row.kernel for row in watched.rows]
 
 
+def test_sinks_and_dropout_reach_the_kernels_in_training():
+    config = transformers.GptOssConfig(**SMALL, num_local_experts=4, sliding_window=8)
+    model, batch = small(config, "cpu")
+    sinks = [layer.self_attn.sinks for layer in model.model.layers]
+
+    def of_sinks(implementation):
+        model.set_attn_implementation(implementation)
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        return torch.autograd.grad(model(**batch, labels=labels).loss, sinks)
+
+    torch.testing.assert_close(of_sinks("tuner"), of_sinks("eager"), atol=1e-8, rtol=1e-3)
+    for layer in model.train().model.layers:
+        layer.self_attn.attention_dropout = 0.1
+    with tuner.watch() as watched:
+        of_sinks("tuner")
+    assert {row.kernel for row in watched.rows} == {"cpu", "cpu.backward"}
+    assert all(row.problem.endswith("sinks dropout=0.1") for row in watched.rows)
+
+
 @torch.no_grad()
 def test_a_model_compiles_to_one_graph():
     model, batch = small(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}), "cpu")

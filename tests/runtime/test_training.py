@@ -358,10 +358,10 @@ def test_watch_has_a_row_for_each_pass(tuned):
         sdpa(*learning()), sdpa(*learning(), is_causal=True), sdpa(*learning(), dropout_p=0.5)
     assert sorted((row.operation, row.kernel, row.source) for row in watched.rows) == [
         ("backward", "cpu.backward", "exact"),
-        ("backward", "torch", "unsupported"),
+        ("backward", "torch", "untuned"),
         ("backward", "torch", "untuned"),
         ("forward", "cpu", "exact"),
-        ("forward", "torch", "unsupported"),
+        ("forward", "torch", "untuned"),
         ("forward", "torch", "untuned"),
     ]
     assert watched.commands[0].count("causal=true") == 2
@@ -454,7 +454,7 @@ def test_the_compiled_backward_operator_is_right_where_no_kernel_serves_it():
     options = (False, None, True, "top_left", None, None, None, False, None)
     with torch.no_grad():
         found = torch.ops.attention_tuner.attention_backward(
-            output, lse, output, None, False, *tensors, None, *options
+            output, lse, output, None, False, *tensors, None, *options, None, "", []
         )
     leaves = [tensor.requires_grad_() for tensor in tensors]
     assert_same(found, torch.autograd.grad(sdpa(*leaves), leaves, output))

@@ -61,10 +61,10 @@ def test_pytorchs_calls_show_only_inside_a_patch(tuned, tmp_path):
             sdpa(*qkv())
             with tuner.watch() as inner:
                 sdpa(*qkv())
-            sdpa(*qkv(), dropout_p=0.5)
+            sdpa(*qkv(), dropout_p=1.0)
     assert [(row.kernel, row.calls) for row in outer.rows] == [("cpu", 2), ("torch", 1)]
     assert [(row.kernel, row.calls) for row in inner.rows] == [("cpu", 1)]
-    assert "patch leaves dropout to PyTorch" in str(outer)
+    assert "dropout ends at 0.999" in str(outer)
     assert "python -m tuner" not in str(outer)
 
 

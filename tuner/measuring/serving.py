@@ -3,14 +3,16 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch.nn.attention import SDPBackend
 
 from tuner.core.config import Config
+from tuner.core.problem import Problem
 from tuner.measuring.messages import RuntimeChoice
 from tuner.operations.backward.pytorch import needing_gradients
+from tuner.operations.dropout import SEED
+from tuner.operations.forward import FORWARD
 from tuner.operations.forward.baselines import FLASH, needs_flash
 from tuner.operations.inputs import Inputs
 from tuner.operations.outside import PYTORCH
@@ -27,22 +29,24 @@ _BACK_ENDS = {
 def served(inputs: Inputs, kernel: str | None) -> RuntimeChoice:
     problem, is_backward = inputs.problem, inputs.problem.operation == "backward"
     if is_backward:
-        inputs = replace(needing_gradients(inputs), further={})
+        inputs = needing_gradients(inputs)
+    keywords = {operand.name for operand in FORWARD.read} - {SEED}
     with warnings.catch_warnings(record=True) as caught, _as_in_training(problem.deterministic):
         warnings.simplefilter("always", RuntimeWarning)
         found = explain(
             *inputs.usual,
+            dropout_p=problem.dropout,
             is_causal=problem.causal,
             enable_gqa=problem.heads != problem.kv_heads,
             align=problem.align,
             window=(problem.window_left, problem.window_right),
             softcap=problem.softcap,
             kernel=kernel,
-            **inputs.further,
+            **{name: tensor for name, tensor in inputs.further.items() if name in keywords},
         )
     found = (found.backward if is_backward else None) or found
     config = found.config
-    if found.kernel == PYTORCH.name and found.source == "untuned" and not config:
+    if found.kernel == PYTORCH.name and found.source != "unsupported" and not config:
         config = _pytorchs_choice(inputs)
     candidate = Candidate(found.kernel, Config(config))  # type: ignore[arg-type]
     named = found.kernel != PYTORCH.name or bool(config)
@@ -62,11 +66,20 @@ def _as_in_training(deterministic: bool) -> Iterator[None]:
 
 
 def _pytorchs_choice(inputs: Inputs) -> dict[str, object]:
-    """The config of the back end that serves an untuned call; empty if none of them does."""
+    """The config of the back end that PyTorch chooses; empty if no single call of one serves."""
+    problem = inputs.problem
+    if problem.dropout and _is_served_in_chunks(problem):
+        return {}
     if needs_flash(inputs):
         return dict(FLASH.config)
-    problem = inputs.problem
     causal = problem.band[1] == 0 < problem.kv_len - 1
     grouped = problem.heads != problem.kv_heads
-    chosen = torch._fused_sdp_choice(*inputs.usual, 0.0, causal, enable_gqa=grouped)
+    chosen = torch._fused_sdp_choice(*inputs.usual, problem.dropout, causal, enable_gqa=grouped)
     return {"backend": _BACK_ENDS[chosen]} if chosen in _BACK_ENDS else {}
+
+
+def _is_served_in_chunks(problem: Problem) -> bool:
+    """Whether PyTorch's attention has no argument for the band, or none beside the mask."""
+    first, last = problem.band
+    takes_diagonal = last == 0 and problem.mask == "none"
+    return first > 1 - problem.q_len or not (takes_diagonal or last >= problem.kv_len - 1)

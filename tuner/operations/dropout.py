@@ -4,6 +4,7 @@ import struct
 
 from torch import Tensor
 
+SEED = "dropout_seed"  # the name of its operand
 _WORD = 2**32 - 1  # PyTorch has no unsigned arithmetic, so words are the low halves of int64
 
 

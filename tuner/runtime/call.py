@@ -2,23 +2,30 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from tuner.core.errors import UsageError
-from tuner.core.problem import MAX_SIZE, Problem
+from tuner.core.problem import MAX_DROPOUT, MAX_SIZE, Problem, Variant
+from tuner.operations.dropout import SEED
 from tuner.operations.forward import FORWARD
-from tuner.operations.inputs import TORCH_DTYPES, Inputs
+from tuner.operations.inputs import TORCH_DTYPES, Inputs, torch_dtype
+from tuner.operations.operation import present
 from tuner.runtime import modes
 from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.tensors import is_plain, require_memory
 
 Result = Tensor | tuple[Tensor, Tensor]
 
-_AXES = {operand.name: operand.axes for operand in FORWARD.read}
+_EVERY_FLAG: dict[str, Any] = {flag.name: True for flag in fields(Variant) if flag.type is bool}
+# The axes of each operand, and whether it is floating-point.
+_OPERANDS = {
+    operand.name: (operand.axes, torch_dtype(element).is_floating_point)
+    for operand, element in present(FORWARD.read, Variant("fp32", 8, 8, "none", **_EVERY_FLAG))
+}
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 # Kernels multiply and divide the scale, the cap and the scores by each other in fp32. Between this
 # factor and its reciprocal, those results stay far from both ends of that type's range.
@@ -32,7 +39,8 @@ class Call:
     value: Tensor
     mask: Tensor | None
     options: Options
-    # Any other operands of the forward pass, by name. Each sets the problem's flag of that name.
+    # Any other operands of the forward pass, by name. Each sets the problem's flag of that name,
+    # but for dropout's seed, which a call has only once it is bound to our mask.
     further: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -59,6 +67,10 @@ class Call:
     @property
     def needs_gradient(self) -> bool:
         return modes.needs_gradient(self.tensors + self.options.tensors)
+
+    @property
+    def lacks_seed(self) -> bool:
+        return self.options.dropout_p > 0 and SEED not in self.further
 
     @property
     def outer_shape(self) -> tuple[int, ...]:
@@ -90,13 +102,13 @@ class Call:
                 "the kernels take plain dense tensors, not nested, sparse, lazy or subclassed ones"
             )
         if self.options.tensors:
-            return "the scale or the cap needs gradients, which the kernels do not compute"
+            return "the scale or the cap may need gradients, which the kernels do not compute"
         if self.query.device.type not in ("cpu", "cuda"):
             return f"no kernel runs on {self.query.device.type} tensors"
         if self.query.dtype not in _DTYPE_NAMES:
             return f"the kernels compute in fp16, bf16 and fp32, not {self.query.dtype}"
-        if self.options.dropout_p:
-            return "the kernels have no dropout"
+        if self.options.dropout_p > MAX_DROPOUT:
+            return f"the kernels' dropout ends at {MAX_DROPOUT}"
         if not all(tensor.numel() for tensor in self.tensors):
             return "a tensor is empty"
         if not math.isfinite(self.scale):
@@ -129,9 +141,13 @@ class Call:
             window_right=right,
             softcap=None if options.softcap is None else float(options.softcap),
             layout="blhd" if rows.stride(1) < rows.stride(2) else "bhld",
-            **dict.fromkeys(self.further, cast(Any, True)),
+            dropout=options.dropout_p,
+            **{name: cast(Any, True) for name in self.further if name != SEED},
         )
-        return Inputs(problem, query, key, value, mask, float(self.scale), self.further)
+        further = self.further
+        if self.lacks_seed:  # only its place is needed here, and drawing one would use a number up
+            further = {**further, SEED: query.new_empty((), dtype=torch.int64)}
+        return Inputs(problem, query, key, value, mask, float(self.scale), further)
 
     def in_words(self) -> str:
         """For a call that is no `Problem`."""
@@ -218,17 +234,27 @@ class Call:
 
     def _validate_further(self) -> None:
         for name, tensor in self.further.items():
-            query, key, _, _ = self.folded()
-            lengths = (*query.shape[:3], *key.shape[1:3])
-            sizes = dict(
-                zip(("batch", "heads", "q_len", "kv_heads", "kv_len"), lengths, strict=True)
-            )
-            axes = _AXES[name]
-            shape = [sizes[axis] for axis in axes]
-            if tensor.is_nested or list(tensor.shape) != shape or not tensor.is_floating_point():
-                raise UsageError(
-                    f"{name} must be floating-point and [{', '.join(axes)}], here {shape}"
-                )
+            axes, floating = _OPERANDS[name]
+            shape = [self._size(axis) for axis in axes]
+            if tensor.is_nested or list(tensor.shape) != shape:
+                given = "a nested tensor" if tensor.is_nested else list(tensor.shape)
+                raise UsageError(f"{name} must be [{', '.join(axes)}], here {shape}, not {given}")
+            if tensor.is_floating_point() != floating or tensor.is_complex():
+                kind = "a floating-point" if floating else "an integer"
+                raise UsageError(f"{name} must have {kind} dtype, not {tensor.dtype}")
+
+    def _size(self, axis: str) -> int:
+        """As in the call's problem."""
+        *batches, heads = self.outer_shape or (1,)
+        return {
+            "batch": math.prod(batches),
+            "heads": heads,
+            "kv_heads": max(_heads(self.key), _heads(self.value)),
+            "q_len": self.query.shape[-2],
+            "kv_len": self.key.shape[-2],
+            "head_dim": self.query.shape[-1],
+            "v_head_dim": self.value.shape[-1],
+        }[axis]
 
 
 def backward_problem(forward: Inputs, mask_gradient: bool) -> Problem:

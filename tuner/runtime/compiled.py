@@ -1,6 +1,6 @@
 """Under `torch.compile` a call is one opaque operator, which picks its kernel when it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def traced(
     if options.dropout_p or call.nested or call.needs_gradient or modes.mapping():
         require_kernel_name(options.kernel)
         if _may_train_through_kernels(call):
-            arguments = (_lookups(), query, key, value, mask, *pack(options))
+            arguments = (_lookups(), query, key, value, mask, *pack_extended(options, further))
             output, lse = torch.ops.attention_tuner.trained_attention(*arguments)
             return (output, lse) if options.return_lse else output
         with torch.autocast(query.device.type, enabled=False):
@@ -105,6 +105,10 @@ def pack(options: Options) -> tuple[Any, ...]:
     )
 
 
+def pack_extended(options: Options, further: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    return *pack(options), None, " ".join(further), list(further.values()), options.dropout_p
+
+
 def unpack(
     is_causal: bool,
     scale: float | None,
@@ -118,11 +122,12 @@ def unpack(
     block: str | None = None,
     names: str = "",
     others: Sequence[Tensor] = (),
+    dropout_p: float = 0.0,
 ) -> tuple[Options, dict[str, Tensor], str | None]:
     """The options, the further tensors and the block, from the arguments of either operator."""
     further = dict(zip(names.split(), others, strict=True)) if others else {}
     options = Options(
-        *(0.0, is_causal, further.pop("scale", scale), enable_gqa, align, (left, right)),
+        *(dropout_p, is_causal, further.pop("scale", scale), enable_gqa, align, (left, right)),
         *(further.pop("softcap", softcap), return_lse, kernel),
     )
     return options, further, block
@@ -148,8 +153,7 @@ def _heads_inside(query: Tensor, output_rank: int) -> bool:
 
 def _may_train_through_kernels(call: Call) -> bool:
     """An exported program has PyTorch's attention, and so its gradients wherever it is loaded."""
-    options = call.options
-    if options.dropout_p or options.tensors or call.further or call.nested or modes.mapping():
+    if call.options.tensors or call.nested or modes.mapping():
         return False
     compiling = torch.compiler.is_dynamo_compiling() and not _is_exporting()
     return compiling and all(type(tensor) in PLAIN_TYPES for tensor in call.tensors)

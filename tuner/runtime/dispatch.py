@@ -29,6 +29,7 @@ def attention(
     softcap: float | Tensor | None = None,
     return_lse: bool = False,
     kernel: str | None = None,
+    sinks: Tensor | None = None,
 ) -> Any:
     """`torch.nn.functional.scaled_dot_product_attention`, by the fastest kernel known.
 
@@ -40,17 +41,22 @@ def attention(
         softcap: c, to turn each scaled score into c * tanh(score / c) before the mask.
         return_lse: return (output, log-sum-exp), the second in fp32 and [batch, heads, q_len].
         kernel: a family's name, "own" for the best of ours, or "torch".
+        sinks: [heads], one more score for each head. It is not scaled, its value is 0, and it is
+            part of the log-sum-exp.
     """
     options = Options(
         dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse, kernel
     )
+    further = {} if sinks is None else {"sinks": sinks}
     if is_compiling():
-        return traced(query, key, value, attn_mask, options)
+        return traced(query, key, value, attn_mask, options, **further)
     if any_autocast():
         attn_mask, options = without_causal_bias(attn_mask, options)
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
         with without_autocast():
-            return serve(query, key, value, attn_mask, options)
+            return serve(query, key, value, attn_mask, options, False, **further)
+    if further:  # unpacking even an empty dictionary slows a call
+        return serve(query, key, value, attn_mask, options, False, **further)
     return serve(query, key, value, attn_mask, options)
 
 
@@ -69,6 +75,7 @@ def explain(
     softcap: float | Tensor | None = None,
     return_lse: bool = False,
     kernel: str | None = None,
+    sinks: Tensor | None = None,
 ) -> Explanation:
     """What would serve this call of `attention`: `.kernel`, `.config`, `.source`, `.reason`.
 
@@ -81,6 +88,7 @@ def explain(
     )
     attn_mask, options = without_causal_bias(attn_mask, options)
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    further = {} if sinks is None else {"sinks": sinks}
     with without_autocast():
-        call = Call.parse(query, key, value, attn_mask, options)
+        call = Call.parse(query, key, value, attn_mask, options, **further)
         return select(call, None if call.refusal() else call.inputs()).explanation()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tuner.core.errors import UsageError
+from tuner.operations import dropout
 from tuner.runtime import modes
 from tuner.runtime.call import Call, Result
 from tuner.runtime.options import Options
@@ -16,7 +17,7 @@ from tuner.runtime.options import Options
 MAX_GRID = 65535  # PyTorch's GPU kernels put batches and heads on grid axes that end here
 _CHUNK_SCORES = 2**24  # bounds the memory of one step, whatever the lengths
 _MIN_CHUNK_ROWS = 16
-_KNOWN_FURTHER: frozenset[str] = frozenset()  # the further tensors that `_unfused_rows` applies
+_KNOWN_FURTHER = ("sinks", dropout.SEED)  # the further tensors that `_unfused_rows` applies
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _PUBLIC = torch._C._nn.scaled_dot_product_attention
 
@@ -184,15 +185,32 @@ def _unfused_rows(call: Call, start: int, stop: int) -> tuple[Tensor, Any]:
         # On a GPU PyTorch multiplies by a number's reciprocal, which is infinite for a subnormal.
         scores = cap * torch.tanh(scores / (cap + sys.float_info.min))
     scores = scores + _bias_rows(call, start, stop, dtype)
+    if (sinks := call.further.get("sinks")) is not None:
+        scores = scores.expand(*call.outer_shape, -1, -1)
+        column = sinks.to(dtype).reshape(*call.outer_shape[-1:], 1, 1)
+        scores = torch.cat([scores, column.expand(*scores.shape[:-1], 1)], -1)
     # A row that sees no key gets finite scores first, or its gradient would be NaN.
     blind = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
     weights = scores.softmax(-1).masked_fill(blind, 0)
+    if sinks is not None:
+        weights = weights[..., :-1]
     if options.dropout_p:
-        weights = torch.nn.functional.dropout(weights, options.dropout_p)
+        weights = _dropped(call, weights, start)
     output = _product(weights, call.value.to(dtype), options.enable_gqa).to(call.query.dtype)
     lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
     return output, lse.to(lse_dtype).expand(output.shape[:-1])
+
+
+def _dropped(call: Call, weights: Tensor, start: int) -> Tensor:
+    """With a seed the mask is that of our kernels, and otherwise PyTorch's."""
+    probability, outer = call.options.dropout_p, call.outer_shape
+    if (seed := call.further.get(dropout.SEED)) is None:
+        return torch.nn.functional.dropout(weights, probability)
+    counts = (math.prod(outer), *weights.shape[-2:])
+    heads, rows, keys = (torch.arange(count, device=weights.device) for count in counts)
+    kept = dropout.kept(probability, seed, heads.view(*outer, 1, 1), start + rows[:, None], keys)
+    return weights.where(kept, 0) * dropout.gain(probability)
 
 
 def _product(rows: Tensor, shared: Tensor, grouped: bool) -> Tensor:

@@ -20,23 +20,29 @@ from tuner.runtime.tensors import is_plain
 
 # Takes a `Saved`, and gives the gradients of query, key and value, and of the mask if it has one.
 _Backward = Callable[..., list[Tensor]]
-# Query, key, value, mask, output, log-sum-exp, and the gradients of the last two.
-Saved = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor | None]
-_FURTHER = ("output", "lse", "output_gradient", "lse_gradient")
+# The tensors of `_USUAL` and of `_OF_RESULTS`, and then the call's further ones.
+Saved = tuple[Any, ...]
+_Names = tuple[str, ...]  # of a call's further tensors
+_USUAL = ("query", "key", "value", "mask")
+_OF_RESULTS = ("output", "lse", "output_gradient", "lse_gradient")
 
 
-def gradients(saved: Saved, options: Options, mask_gradient: bool) -> list[Tensor]:
+def further_of(saved: Saved, names: _Names) -> dict[str, Tensor]:
+    return dict(zip(names, saved[8:], strict=True))
+
+
+def gradients(saved: Saved, options: Options, names: _Names, mask_gradient: bool) -> list[Tensor]:
     """The backward pass of a call whose tensors are folded to four dimensions.
 
     It reads the tensors' layouts anew, since a hook may have stored and restored them in another.
     """
     try:
         described = read_signature(*saved)
-    except (BufferError, RuntimeError):
-        described = None  # a tensor is not dense
-    signature = described and ("backward", described, options, mask_gradient)
+    except (BufferError, RuntimeError, ValueError):
+        described = None  # a tensor is not dense, or there are too many
+    signature = described and ("backward", described, options, names, mask_gradient)
     if (route := catalog.routes.get(signature)) is None:
-        route, lasting = _route(saved, options, mask_gradient)
+        route, lasting = _route(saved, options, names, mask_gradient)
         if lasting and signature:
             catalog.remember(signature, route)
     return route(*saved)
@@ -48,10 +54,11 @@ class Differentiable:
 
     forward: Callable[..., Any]  # gives the output and the log-sum-exp
     options: Options
-    backward: Callable[[Saved, Options, bool], list[Tensor]] = gradients
+    names: _Names
+    backward: Callable[[Saved, Options, _Names, bool], list[Tensor]] = gradients
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Result:
-        output, lse = _Attention.apply(query, key, value, mask, self)
+    def __call__(self, *tensors: Tensor | None) -> Result:
+        output, lse = _Attention.apply(*tensors, self)
         return (output, lse) if self.options.return_lse else output
 
 
@@ -68,28 +75,54 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *of_results: Any) -> tuple[Tensor | None, ...]:
         (*tensors, output, lse), (d_output, d_lse) = ctx.saved_tensors, of_results
         d_output = torch.zeros_like(output) if d_output is None else d_output
-        saved: Any = (*tensors, output, lse, d_output, d_lse)
+        saved = (*tensors[:4], output, lse, d_output, d_lse, *tensors[4:])
+        options, names, needed = ctx.passes.options, ctx.passes.names, ctx.needs_input_grad
         # No kernel has a derivative of its own, which `create_graph` asks for.
         backward = _recomputed if torch.is_grad_enabled() else ctx.passes.backward
-        found = backward(saved, ctx.passes.options, ctx.needs_input_grad[3])
-        return tuple(found[n] if needed else None for n, needed in enumerate(ctx.needs_input_grad))
+        found = backward(saved, options, names, needed[3]) if any(needed[:4]) else []
+        of_all = [found[n] if needed[n] else None for n in range(4)]
+        for n, name in enumerate(names, 4):
+            of_all.append(_of_further(saved, options, names, name) if needed[n] else None)
+        return *of_all, None
 
 
-def _route(saved: Saved, options: Options, mask_gradient: bool) -> tuple[_Backward, bool]:
+def _of_further(saved: Saved, options: Options, names: _Names, name: str) -> Tensor:
+    if formula := _FORMULAS.get(name):
+        return formula(saved, further_of(saved, names)[name])
+    return _by_autograd(saved, options, names, [name])[0]
+
+
+def _of_sinks(saved: Saved, sinks: Tensor) -> Tensor:
+    """A sink is a score whose value is 0, so each row gives minus its weight times delta."""
+    output, lse, d_output, d_lse = saved[4:8]
+    delta = (d_output.float() * output).sum(-1)
+    delta = delta if d_lse is None else delta - d_lse
+    weights = (sinks.float()[:, None] - lse.masked_fill(lse.isneginf(), 0)).exp()
+    return -(weights * delta).sum((0, 2)).to(sinks.dtype)
+
+
+_FORMULAS = {"sinks": _of_sinks}  # they need no scores, unlike autograd
+
+
+def _route(
+    saved: Saved, options: Options, names: _Names, mask_gradient: bool
+) -> tuple[_Backward, bool]:
     """With whether equal calls may reuse it."""
 
     def by_operators(*saved: Any) -> list[Tensor]:
-        return _recomputed(saved, options, mask_gradient)
+        return _recomputed(saved, options, names, mask_gradient)
 
     if modes.transforming() or not all(tensor is None or is_plain(tensor) for tensor in saved):
         return by_operators, False
-    call = Call.parse(*saved[:4], options._replace(enable_gqa=True))
+    query, key, value, mask = saved[:4]
+    folded = options._replace(enable_gqa=True)
+    call = Call.parse(query, key, value, mask, folded, **further_of(saved, names))
     inputs = call.inputs()
     problem = backward_problem(inputs, mask_gradient)
     selection = select_backward(call, inputs, problem)
     if not isinstance(selection.server, Kernel):
         return by_operators, selection.lasting
-    further = dict(zip(_FURTHER, saved[4:], strict=True))
+    further = dict(zip((*_OF_RESULTS, *names), saved[4:], strict=True))
     backward = replace(inputs, problem=problem, further=further)
     return _kernel_route(selection.server, backward), True
 
@@ -114,9 +147,16 @@ def _kernel_route(kernel: Kernel, inputs: Inputs) -> _Backward:
     return copying
 
 
-def _recomputed(saved: Any, options: Options, mask_gradient: bool) -> list[Tensor]:
+def _recomputed(saved: Saved, options: Options, names: _Names, mask_gradient: bool) -> list[Tensor]:
+    return _by_autograd(saved, options, names, _USUAL[: 3 + mask_gradient])
+
+
+def _by_autograd(
+    saved: Saved, options: Options, names: _Names, wanted: Sequence[str]
+) -> list[Tensor]:
     """By PyTorch's unfused operators, which hold all the scores but have every derivative."""
-    query, key, value, mask, _, _, d_output, d_lse = saved
+    named = dict(zip(_USUAL, saved, strict=False)) | further_of(saved, names)
+    of_results = [gradient for gradient in saved[6:8] if gradient is not None]
     create_graph = torch.is_grad_enabled()
 
     def leaf(tensor: Tensor) -> Tensor:
@@ -124,9 +164,10 @@ def _recomputed(saved: Any, options: Options, mask_gradient: bool) -> list[Tenso
         return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
     with torch.enable_grad(), modes.without_autocast():
-        leaves = [leaf(tensor) for tensor in (query, key, value, *[mask] * mask_gradient)]
+        leaves = {name: leaf(named[name]) for name in wanted}
+        named |= leaves
+        query, key, value, mask = map(named.pop, _USUAL)
         options = options._replace(enable_gqa=True, return_lse=True)
-        call = Call(leaves[0], leaves[1], leaves[2], leaves[3] if mask_gradient else mask, options)
-        count = 1 if d_lse is None else 2
-        results, of_results = by_pytorch(call)[:count], (d_output, d_lse)[:count]
-        return list(torch.autograd.grad(results, leaves, of_results, create_graph=create_graph))
+        results = by_pytorch(Call(query, key, value, mask, options, named))[: len(of_results)]
+        inputs = list(leaves.values())
+        return list(torch.autograd.grad(results, inputs, of_results, create_graph=create_graph))

@@ -16,11 +16,9 @@ _ARGUMENTS = (
     "bool enable_gqa, str align, SymInt? left, SymInt? right, float? softcap, bool return_lse, "
     "str? kernel"
 )
-_OPERATORS = {
-    "attention": _ARGUMENTS,
-    # For a compiled block of `sdpa_kernel`, and for any other tensors, with their names.
-    "extended_attention": f"{_ARGUMENTS}, str? block, str names, Tensor[] others",
-}
+# For a compiled block of `sdpa_kernel`, for any other tensors, with their names, and for dropout.
+_EXTENDED = f"{_ARGUMENTS}, str? block, str names, Tensor[] others, float dropout_p=0.0"
+_OPERATORS = {"attention": _ARGUMENTS, "extended_attention": _EXTENDED}
 
 # `torch.library.custom_op` would import dynamo at the first call, which takes a second.
 _LIBRARY = torch.library.Library("attention_tuner", "DEF")
@@ -49,10 +47,10 @@ def _define(name: str, arguments: str) -> None:
 
 def _define_training() -> None:
     """These two are only ever compiled, and no exported program has them."""
-    name = _LIBRARY.define(f"trained_attention(str lookups, {_ARGUMENTS}) -> (Tensor, Tensor)")
+    name = _LIBRARY.define(f"trained_attention(str lookups, {_EXTENDED}) -> (Tensor, Tensor)")
     _LIBRARY.impl(name, lambda *values: _training().open_up(*values), "CompositeImplicitAutograd")
     saved = "Tensor output, Tensor lse, Tensor output_gradient, Tensor? lse_gradient"
-    schema = f"attention_backward({saved}, bool mask_gradient, {_ARGUMENTS}) -> Tensor[]"
+    schema = f"attention_backward({saved}, bool mask_gradient, {_EXTENDED}) -> Tensor[]"
     name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
     _LIBRARY.impl(name, lambda *v: _training().run_backward(*v), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, lambda *v: _training().describe_backward(*v), "Meta")

@@ -45,11 +45,12 @@ class Options(NamedTuple):
     def validated(self) -> "Options":
         """The same options in Python's own types. Raises UsageError if one is malformed.
 
-        A scale or a cap stays a tensor where a gradient or a tracer has to pass through it.
+        A scale or a cap stays a tensor where a gradient or a tracer has to pass through it. Under
+        dropout it always does, so that a call has one mask with gradients and without.
         """
         dropout_p = float(_number("dropout_p", self.dropout_p))
-        scale = None if self.scale is None else _number("scale", self.scale)
-        softcap = None if self.softcap is None else _number("softcap", self.softcap)
+        scale = None if self.scale is None else _number("scale", self.scale, dropout_p > 0)
+        softcap = None if self.softcap is None else _number("softcap", self.softcap, dropout_p > 0)
         if not 0 <= dropout_p <= 1:
             raise UsageError(f"dropout_p must be from 0 to 1, not {dropout_p}")
         if softcap is not None and not (isinstance(softcap, Tensor) and modes.tracing()):
@@ -91,7 +92,7 @@ def _is_constant(value: object) -> bool:
     return value is None or isinstance(value, (int, float, str, np.number, np.bool_))
 
 
-def _number(name: str, value: Any) -> float | Tensor:
+def _number(name: str, value: Any, keeps_tensor: bool = False) -> float | Tensor:
     if type(value) is float:
         return value
     if isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
@@ -100,7 +101,7 @@ def _number(name: str, value: Any) -> float | Tensor:
         if value.numel() != 1:
             raise UsageError(f"{name} must be one number, not a tensor {list(value.shape)}")
         tensors.require_memory(name, value)
-        if modes.tracing() or modes.needs_gradient([value]):
+        if keeps_tensor or modes.tracing() or modes.needs_gradient([value]):
             return value.reshape(()) if value.ndim else value
     if isinstance(value, int) and abs(value) > _MAX_WHOLE:  # dynamo cannot catch an overflow
         raise UsageError(f"{name} must be a number that fits a float")

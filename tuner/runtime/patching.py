@@ -10,7 +10,6 @@ import functools
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,8 +23,7 @@ from tuner.runtime.call import Call
 from tuner.runtime.errors import ImpossibleCall
 from tuner.runtime.multihead import MultiheadCall
 from tuner.runtime.options import Options
-from tuner.runtime.selection import Selection
-from tuner.runtime.serving import serve, served
+from tuner.runtime.serving import serve
 
 # Inference mode skips the autograd keys, and all other calls must be caught before autograd.
 _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
@@ -33,7 +31,6 @@ _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
 _BEFORE_DEVICE = torch._C.DispatchKey.BackendSelect
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(_BEFORE_DEVICE)
 _MULTIHEAD = torch.ops.aten._native_multi_head_attention.default
-_KEEPS_DROPOUT = "patch leaves dropout to PyTorch, so that its random numbers stay the same"
 
 
 class _Thread(threading.local):
@@ -102,12 +99,9 @@ def _stand_in(
     is_inner = _thread.in_multihead or function.this_thread.in_function
     if modes.is_ordinary(query, key, value, attn_mask) and not is_inner:
         try:
-            # A call with dropout stays exactly as it was, down to the random numbers that it draws.
-            if _users["patch"] and not dropout_p:
+            if _users["patch"]:
                 return serve(query, key, value, attn_mask, options, pytorch_layout=True)
-            _count(call := Call.parse(query, key, value, attn_mask, options))
-            if tally.watching and _users["patch"]:
-                _note_dropout(call)
+            _count(Call.parse(query, key, value, attn_mask, options))
         except ImpossibleCall:
             raise
         except UsageError:
@@ -129,12 +123,6 @@ def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
         return _MULTIHEAD.redispatch(keys & _DEVICE_KEYS, *arguments)
     finally:
         _thread.in_multihead = False
-
-
-def _note_dropout(call: Call) -> None:
-    kept = Selection(lambda: ("unsupported", _KEEPS_DROPOUT))
-    both = replace(kept, backward=kept) if call.needs_gradient else kept
-    tally.note(*served(call, None if call.refusal() else call.inputs(), both))
 
 
 def _count(call: Call) -> None:

@@ -98,7 +98,8 @@ def output_strides(call: Call) -> tuple[int, ...]:
     shape = (*call.outer_shape, query.shape[-2], call.value.shape[-1])
     inner_first = list(range(len(shape)))[::-1]
     if query.ndim == len(shape) == 4 and (mask is None or mask.ndim >= 2):
-        chosen = _choice((query, call.key, call.value, mask), options.is_causal, options.enable_gqa)
+        tensors = (query, call.key, call.value, mask)
+        chosen = _choice(tensors, options.is_causal, options.enable_gqa, options.dropout_p)
         if chosen == SDPBackend.EFFICIENT_ATTENTION.value:
             inner_first = [3, 1, 2, 0]
         elif chosen != SDPBackend.MATH.value:
@@ -110,15 +111,18 @@ def output_strides(call: Call) -> tuple[int, ...]:
 
 
 def _choice(
-    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None], causal: bool, grouped: bool
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    causal: bool,
+    grouped: bool,
+    dropout_p: float = 0.0,
 ) -> int:
     """The back end that PyTorch would choose; math, which is no fused kernel, if it has none."""
     if back_ends.is_enabled("math"):
-        return torch._fused_sdp_choice(*tensors, 0.0, causal, enable_gqa=grouped)
+        return torch._fused_sdp_choice(*tensors, dropout_p, causal, enable_gqa=grouped)
     # With nothing to fall back on, PyTorch warns of each back end that it cannot use, and raises.
     try:
         with warnings.catch_warnings(action="ignore"):
-            return torch._fused_sdp_choice(*tensors, 0.0, causal, enable_gqa=grouped)
+            return torch._fused_sdp_choice(*tensors, dropout_p, causal, enable_gqa=grouped)
     except RuntimeError:
         return SDPBackend.MATH.value
 
@@ -136,6 +140,8 @@ def _within_reach(call: Call, inputs: Inputs) -> bool:
     """False where every fused back end is wrong or crashes, even one that accepts the call."""
     problem = inputs.problem
     if call.options.return_lse or problem.softcap is not None or call.further:
+        return False
+    if problem.dropout:  # PyTorch gets it as it came, so as to draw the numbers that it would draw
         return False
     if inputs.scale <= 0 or inputs.variant.mask == "bias_fp32":
         return False

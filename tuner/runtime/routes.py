@@ -9,17 +9,22 @@ from torch import Tensor
 
 from tuner.families.user import UserKernel
 from tuner.jit.kernel import Kernel
+from tuner.operations.forward import FORWARD
 from tuner.operations.inputs import ALIGNMENT_BYTES, Inputs
+from tuner.operations.operands import Layout
 from tuner.runtime import modes
 from tuner.runtime.call import Call, Result
+from tuner.runtime.dropout import draw_seed
 from tuner.runtime.errors import refusing_as_ours
-from tuner.runtime.fallback import by_pytorch
+from tuner.runtime.fallback import by_pytorch, composite_kernel
 from tuner.runtime.gradients import Differentiable
+from tuner.runtime.options import Options
 from tuner.runtime.selection import Selection
 from tuner.runtime.tensors import is_plain
 
 Route = Callable[..., Result]  # takes query, key, value, mask and any further tensors
 
+_CONTIGUOUS = {operand.name for operand in FORWARD.read if operand.layout is Layout.CONTIGUOUS}
 _by_pytorch = refusing_as_ours(by_pytorch)
 
 
@@ -35,7 +40,9 @@ def route_for(call: Call, inputs: Inputs | None, selection: Selection) -> Route:
         _kernel_route(server, inputs, return_lse) if isinstance(server, Kernel) else server
     )
     if selection.differentiates:
-        route = Differentiable(route, options)
+        route = Differentiable(route, options, tuple(inputs.further))
+    if call.lacks_seed:
+        route = _seeding(route, call.query.device)
     if not (inputs.query is call.query and inputs.key is call.key and inputs.value is call.value):
         return folding(route, call)
     # Beside four-dimensional rows a mask only gains leading ones, and our kernels take its address.
@@ -47,7 +54,13 @@ def route_for(call: Call, inputs: Inputs | None, selection: Selection) -> Route:
     ):
         return route
     mask_shape = inputs.mask.shape
-    return lambda query, key, value, mask: route(query, key, value, mask.view(mask_shape))
+    return lambda q, k, v, mask, *further: route(q, k, v, mask.view(mask_shape), *further)
+
+
+def unpatched(options: Options) -> Route:
+    """What PyTorch's attention would do with its own arguments if `patch` were off."""
+    usual, keywords = options[:2], {"scale": options.scale, "enable_gqa": options.enable_gqa}
+    return lambda *tensors: composite_kernel(*tensors, *usual, **keywords)
 
 
 def with_strides(route: Route, like: Call, strides: tuple[int, ...]) -> Route:
@@ -74,10 +87,17 @@ def _calls_like(call: Call) -> Callable[..., Call]:
     return similar
 
 
+def _seeding(route: Route, device: torch.device) -> Route:
+    return lambda *tensors: route(*tensors, draw_seed(device))
+
+
 def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
     problem, scale, names = inputs.problem, inputs.scale, tuple(inputs.named)
     conformed = kernel.conform(inputs)
     binding, copies = kernel.bind(conformed), conformed is not inputs
+    copied = {name for name, tensor in conformed.named.items() if tensor is not inputs.named[name]}
+    if copied and conformed.further.keys() <= _CONTIGUOUS and copied <= _CONTIGUOUS:
+        return _casting_further(_kernel_route(kernel, conformed, return_lse), conformed)
     if not (copies or return_lse):
         return binding.__call__
     padded = problem.v_head_dim != kernel.variant.v_head_dim
@@ -92,6 +112,17 @@ def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
         return (output, lse[0]) if return_lse else output
 
     return route
+
+
+def _casting_further(route: Route, conformed: Inputs) -> Route:
+    """A model has its sinks in 16 bits, and conforming every tensor would slow each step."""
+    dtypes = [tensor.dtype for tensor in conformed.further.values()]
+
+    def casting(query: Tensor, key: Tensor, value: Tensor, mask: Any, *further: Tensor) -> Result:
+        cast = [t.to(dtype).contiguous() for t, dtype in zip(further, dtypes, strict=True)]
+        return route(query, key, value, mask, *cast)
+
+    return casting
 
 
 def folding(route: Route, like: Call) -> Route:

@@ -15,7 +15,7 @@ from tuner.families import backward_name
 from tuner.families.family import Family, likeliest_first
 from tuner.jit.kernel import Attend, Kernel
 from tuner.operations.inputs import Inputs
-from tuner.runtime import back_ends, catalog, loading, modes, pytorch
+from tuner.runtime import back_ends, catalog, dropout, loading, modes, pytorch
 from tuner.runtime.advice import tuning_command, with_shapes
 from tuner.runtime.call import Call
 from tuner.runtime.loading import Recipe
@@ -60,8 +60,10 @@ class Selection:
 
     @property
     def differentiates(self) -> bool:
-        """Whether a kernel of ours computes the call's gradients."""
-        return self.backward is not None and isinstance(self.backward.server, Kernel)
+        """Whether the call needs gradients that are not left to the graph of PyTorch's call."""
+        if self.backward is None:
+            return False
+        return isinstance(self.backward.server, Kernel) or isinstance(self.server, Kernel)
 
     def explanation(self) -> Explanation:
         source, reason = self.account()
@@ -113,6 +115,8 @@ def _select(call: Call, inputs: Inputs | None) -> Selection:
         return Selection(lambda: ("unsupported", call.refusal() or ""), lasting=False)
     if wanted in (None, "torch") and back_ends.only_math():
         return Selection(lambda: ("unsupported", _ONLY_MATH), back_end="math")
+    if call.options.dropout_p:
+        return _with_dropout(call, inputs)
     if not call.needs_gradient:
         return _Selector(call, inputs, inputs.problem).best()
     # The backward pass takes most of the time, so it decides. PyTorch's needs PyTorch's forward.
@@ -121,6 +125,26 @@ def _select(call: Call, inputs: Inputs | None) -> Selection:
         return backward if backward.back_end else replace(backward, server=None)
     forward = _forward_with_lse(call, inputs)
     return replace(forward, backward=backward) if forward.server else forward
+
+
+def _with_dropout(call: Call, inputs: Inputs) -> Selection:
+    """Both passes must have one mask, so both are PyTorch's or neither is."""
+    wanted, last_pass = call.options.kernel, call.problems(inputs)[-1]
+    device = open_backend(str(inputs.query.device)).device
+    if dropout.is_left_to_pytorch(call, inputs, device):
+        match = dropout.deciding_match(inputs, device)
+        if match and match.entry.kernel == "torch":
+            return Selection(functools.partial(_provenance, match))
+        return _Selector(call, inputs, last_pass).as_it_came()
+    why = "one of ours was asked for" if wanted else "its dropout has our mask"
+    own = replace(call, options=call.options._replace(kernel=wanted or "own"))
+    selector = _Selector(own, inputs, inputs.problem)
+    forward = selector.measured() or selector.default(why)
+    if forward.server is None or not call.needs_gradient:
+        return forward
+    selector = _Selector(own, inputs, last_pass)
+    backward = _unless_capturing(lambda: selector.measured() or selector.default(why))
+    return replace(forward, backward=backward, lasting=backward.lasting)
 
 
 def _forward_with_lse(call: Call, inputs: Inputs) -> Selection:
@@ -167,11 +191,15 @@ class _Selector:
 
     def untuned(self) -> Selection | None:
         if self._wanted == "torch":
-            subject = "PyTorch was asked for, and none of its kernels"
-            return self._untuned(subject, pytorch.usual(self._call, self._inputs))
+            return replace(self.as_it_came(), server=pytorch.usual(self._call, self._inputs))
         if self._wanted is None and (attend := pytorch.usual(self._call, self._inputs)):
             return self._untuned("nothing", attend)
         return None
+
+    def as_it_came(self) -> Selection:
+        """PyTorch serves, by whatever kernel it chooses."""
+        asked = "PyTorch was asked for, and none of its kernels"
+        return self._untuned(asked if self._wanted else "nothing", None)
 
     def default(self, why: str) -> Selection:
         names = [name for name in self._names if self._is_wanted(name)]

@@ -13,7 +13,7 @@ from tuner.runtime import catalog, modes, pytorch, tally
 from tuner.runtime.call import Call, Result
 from tuner.runtime.catalog import routes
 from tuner.runtime.options import Options, without_causal_bias
-from tuner.runtime.routes import Route, route_for, with_strides
+from tuner.runtime.routes import Route, route_for, unpatched, with_strides
 from tuner.runtime.selection import Selection, select
 from tuner.runtime.signatures import read_signature
 
@@ -29,7 +29,8 @@ def serve(
 ) -> Any:
     """Autocast must be off. `further` is that of a `Call`.
 
-    With `pytorch_layout` the output has the strides that PyTorch's attention would give it.
+    With `pytorch_layout` it stands in for PyTorch's attention, and the output has the strides that
+    this would give it.
     """
     tensors = (query, key, value, mask)
     if further:
@@ -69,7 +70,9 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     inputs = None if call.refusal() else call.inputs()
     selection = select(call, inputs)
     route = route_for(call, inputs, selection)
-    if pytorch_layout and inputs:
+    if pytorch_layout and options.dropout_p and selection.server is None:
+        route = unpatched(options)  # down to the random numbers that it draws
+    elif pytorch_layout and inputs:
         route = with_strides(route, call, pytorch.output_strides(call))
     if tally.active and inputs:
         route = _counting(route, partial(tally.count, *call.problems(inputs)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tuner.core.errors import UsageError
-from tuner.runtime import modes
+from tuner.runtime import fallback, modes
 from tuner.runtime.call import Call
 from tuner.runtime.compiled import traced
 from tuner.runtime.options import Options
@@ -21,13 +21,15 @@ def is_ours(*arguments: Any, **keywords: Any) -> bool:
     """False for the calls that `patch` leaves to PyTorch when nothing is compiled."""
     query, key, value, mask, options = _named(*arguments, **keywords)
     tensors = [query, key, value] if mask is None else [query, key, value, mask]
-    if options.dropout_p or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
+    if any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return False
     query, key, value, mask = modes.autocast(query, key, value, mask)
     try:
-        return not Call.parse(query, key, value, mask, options).nested
+        call = Call.parse(query, key, value, mask, options)
     except UsageError:
         return False
+    # If PyTorch is to serve a call with dropout after all, it must get that very call.
+    return not call.nested and not (options.dropout_p and fallback.one_call(call, False) is None)
 
 
 def by_us(order: tuple[int, ...], *arguments: Any, **keywords: Any) -> Tensor:

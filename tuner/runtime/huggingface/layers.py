@@ -89,7 +89,8 @@ def forward(
     all_values = value
     if pattern.kv_len < kv_len:
         key, value = key[:, :, : pattern.kv_len], value[:, :, : pattern.kv_len]
-    sink = _sink(module, s_aux, sinks)
+    of_heads, of_rows = _sinks(module, sinks if s_aux is None else s_aux, query.shape[1])
+    fills_blind_rows = fills_blind_rows and of_heads is None
     output = attention(
         *(query, key, value, mask, dropout, pattern.causal),
         scale=scaling,
@@ -97,11 +98,12 @@ def forward(
         align="bottom_right" if pattern.causal and q_len < pattern.kv_len else "top_left",
         window=None if pattern.window_left is None else (pattern.window_left, None),
         softcap=softcap,
-        return_lse=sink is not None or fills_blind_rows,
+        return_lse=of_rows is not None or fills_blind_rows,
+        sinks=of_heads,
     )
-    if sink is not None:  # a sink is one more score, whose value is 0
+    if of_rows is not None:  # a sink is one more score, whose value is 0
         output, lse = output
-        output = output * torch.sigmoid(lse[..., None] - sink).to(output.dtype)
+        output = output * torch.sigmoid(lse[..., None] - of_rows).to(output.dtype)
     elif fills_blind_rows:
         output, lse = output
         output = _with_mean_in_blind_rows(output, lse, all_values)
@@ -141,16 +143,17 @@ def _hide(bias: Tensor, pattern: Pattern, query: Tensor, kv_len: int) -> Tensor:
     return torch.where(seen, bias, max(torch.finfo(t.dtype).min for t in (bias, query)))
 
 
-def _sink(module: torch.nn.Module, s_aux: Tensor | None, sinks: Tensor | None) -> Tensor | None:
-    """One score for each head or for each query, to broadcast to [batch, heads, q_len, 1]."""
-    sink = sinks if s_aux is None else s_aux
-    if sink is None:
-        return None
-    if sink.ndim == 1:
-        return sink[:, None, None]
-    if sink.ndim == 4 and sink.shape[3] == 1:
-        return sink
-    raise Refusal(f"{type(module).__name__} passes sinks of shape {list(sink.shape)}")
+def _sinks(
+    module: torch.nn.Module, sinks: Tensor | None, heads: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """Either [heads], as kernels take them, or one for each query, [batch, heads, q_len, 1]."""
+    if sinks is None:
+        return None, None
+    if sinks.ndim == 1:
+        return sinks.expand(heads), None
+    if sinks.ndim == 4 and sinks.shape[3] == 1:
+        return None, sinks
+    raise Refusal(f"{type(module).__name__} passes sinks of shape {list(sinks.shape)}")
 
 
 @torch.compiler.assume_constant_result
