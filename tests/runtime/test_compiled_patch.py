@@ -1,5 +1,7 @@
 """`patch` reaches models that `torch.compile` compiles."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -96,3 +98,14 @@ def test_a_program_exported_inside_a_patch_needs_nothing_of_ours(strict):
     with tuner.patch():
         program = torch.export.export(Model(), tuple(qkv()), strict=strict)
     assert "attention_tuner" not in program.graph_module.code
+
+
+def test_what_is_compiled_after_a_patch_still_has_gradients():
+    tensors = [tensor.requires_grad_() for tensor in qkv()]
+    expected = torch.autograd.grad(sdpa(*tensors).square().sum(), tensors)
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()  # as at the start
+    for block in (tuner.patch(), contextlib.nullcontext()):
+        torch._dynamo.reset()
+        with block:
+            output = torch.compile(lambda *t: sdpa(*t), backend="aot_eager")(*tensors)
+        torch.testing.assert_close(torch.autograd.grad(output.square().sum(), tensors), expected)

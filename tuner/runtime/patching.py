@@ -75,6 +75,7 @@ def intercepting(user: str) -> Iterator[None]:
 def _install() -> None:
     _installed.callback(setattr, fallback, "intercepted", False)
     fallback.intercepted = True
+    _installed.callback(_forget_dispatch)
     library = torch.library.Library("aten", "IMPL")
     _installed.callback(library._destroy)
     for key in _DISPATCH_KEYS:
@@ -82,6 +83,13 @@ def _install() -> None:
         _recent_kernels.append(torch.library.get_kernel(fallback.OPERATOR, key))
     library.impl(_MULTIHEAD, _multihead_stand_in, _BEFORE_DEVICE.name, with_keyset=True)
     _recent_kernels.append(torch.library.get_kernel(_MULTIHEAD, _BEFORE_DEVICE))
+    _forget_dispatch()
+
+
+def _forget_dispatch() -> None:
+    """Tracers remember which key has a kernel. One that has gone would lose them the gradients."""
+    for operator in (fallback.OPERATOR, _MULTIHEAD):
+        operator._dispatch_cache.clear()
 
 
 def _stand_in(
