@@ -64,7 +64,7 @@ def give_entries(workload, results, device):
     entries = []
     for row in read_workload(workload):
         problem, inputs = row.problem, random_inputs(row.problem, device)
-        ours = tuner.explain(*inputs.tensors, enable_gqa=True, kernel="own")
+        ours = tuner.explain(*inputs.usual, enable_gqa=True, kernel="own", **inputs.further)
         entries.append(entry(problem.as_shape(), ours.kernel, **ours.config))
     write_lookup(results / "tuned.json", *entries, device=device)
     catalog.refresh()
