@@ -17,7 +17,6 @@ from tuner.operations.backward import BACKWARD
 _SWITCH = (0, 1)
 _STAGE_BARRIER_BYTES, _DESTINATION_BYTES, _TILE_RING_BYTES = 16, 12, 88
 _WORKING_REGISTERS = 24  # beside the matrices
-_SPLIT_COLUMNS = 128
 _QUEUE_COUNTERS = 96
 _FINISHING_BLOCKS = 16  # for each multiprocessor
 
@@ -39,7 +38,7 @@ class HopperBackward(Family):
         "delay_dq": Parameter(_SWITCH, 0),
         "staged_dq": Parameter(_SWITCH, 1),
         "ordered": Parameter(_SWITCH, 0),
-        "split_columns": Parameter(_SWITCH, 0),
+        "split_roles": Parameter(_SWITCH, 0),
         "background_rows": Parameter(_SWITCH, 0),
         "preparing_warps": Parameter((2, 3), 2),
         "section_groups": Parameter((1, 2, 4, 8, 16), 1, compiled=False),
@@ -70,15 +69,16 @@ class HopperBackward(Family):
             return "a step's dQ is too large for one thread block to finish"
         if config["ds_stages"] <= config["delay_dq"]:
             return "delay_dq needs two ds_stages"
-        narrowest = min(variant.head_dim, variant.v_head_dim)
-        if config["split_columns"] and (consumers(config) != 2 or narrowest <= 192):
-            return "split_columns needs two consumer warpgroups, and heads above 192"
+        if config["split_roles"] and (consumers(config) != 2 or variant.head_dim <= 64):
+            return "split_roles needs two consumer warpgroups, and a piece of dQ for each"
+        if config["split_roles"] and config["early_dv"]:
+            return "split_roles leaves early_dv nothing to change"
         return warpgroups.overfull(
             config,
             device,
             _shared_bytes(variant, config),
             _matrix_registers(variant, config) + _WORKING_REGISTERS,
-            max(config["nbatch_fa"], *_gradient_columns(variant, config)),
+            max(config["nbatch_fa"], variant.head_dim, variant.v_head_dim),
         )
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
@@ -129,14 +129,7 @@ def _schedule(problem: Problem, config: Config, round_groups: float) -> _Schedul
 
 
 def _tile_keys(config: Config) -> int:
-    return 64 * consumers(config) // (1 + config["split_columns"])
-
-
-def _gradient_columns(variant: Variant, config: Config) -> tuple[int, int]:
-    """How many of dK and of dV a consumer holds."""
-    if config["split_columns"]:
-        return _SPLIT_COLUMNS, _SPLIT_COLUMNS
-    return variant.head_dim, variant.v_head_dim
+    return 64 if config["split_roles"] else 64 * consumers(config)
 
 
 def _terms_bytes(variant: Variant, config: Config) -> int:
@@ -151,8 +144,9 @@ def _shared_bytes(variant: Variant, config: Config) -> int:
         config["kv_stages"] * keys * pair_bytes
         + config["nstages"] * (rows * pair_bytes + _terms_bytes(variant, config))
         + config["ds_stages"] * 2 * rows * keys
+        + config["split_roles"] * 4 * rows * keys
         + config["staged_dq"] * consumers(config) * piece_bytes
-        + _STAGE_BARRIER_BYTES * (config["kv_stages"] + config["nstages"] + config["ds_stages"])
+        + _STAGE_BARRIER_BYTES * (config["kv_stages"] + config["nstages"] + config["ds_stages"] + 1)
         + (_STAGE_BARRIER_BYTES + _DESTINATION_BYTES) * consumers(config)
         + _TILE_RING_BYTES
     )
@@ -161,9 +155,11 @@ def _shared_bytes(variant: Variant, config: Config) -> int:
 
 def _matrix_registers(variant: Variant, config: Config) -> int:
     """dK and dV, the scores and their gradients, and perhaps the packed weights, K and V."""
-    held = sum(round_up(dim, 16) // 4 for dim in (variant.head_dim, variant.v_head_dim))
+    of_both = max if config["split_roles"] else sum
+    dims = (variant.head_dim, variant.v_head_dim)
+    held = config["kv_in_registers"] * of_both([round_up(dim, 16) // 4 for dim in dims])
     scores = config["nbatch_fa"] + config["early_dv"] * config["nbatch_fa"] // 4
-    return sum(_gradient_columns(variant, config)) // 2 + scores + config["kv_in_registers"] * held
+    return of_both(dims) // 2 + scores + held
 
 
 FAMILY = HopperBackward()

@@ -31,7 +31,8 @@ attention_backward(const __grid_constant__ BackwardArgs args,
   if (gpu::thread_index() == 0) {
     shared().key_ring.init(kConsumerWarps);
     shared().row_ring.init(kConsumerWarps);
-    shared().score_ring.init(kConsumerWarps, kConsumerWarps);
+    shared().score_ring.init(kConsumerWarps, kTileKeys / kWarpRows);
+    shared().weight_ring.init(4, 4);
     shared().tile_ring.init(kConsumerWarps);
     UNROLL for (auto& ring : shared().piece_rings) ring.init(1, 4);
   } else if (gpu::thread_index() == kWarpSize) {
@@ -56,7 +57,14 @@ attention_backward(const __grid_constant__ BackwardArgs args,
     work_in_background(args, schedule);
   } else {
     sm90a::grow_registers<kConsumerRegisters>();
-    consume(args, warpgroup - kFirstConsumer);
+    const int consumer = warpgroup - kFirstConsumer;
+    if constexpr (!SPLIT_ROLES) {
+      consume<Role::kBoth>(args, consumer);
+    } else if (consumer == 0) {
+      consume<Role::kValues>(args, 0);
+    } else {
+      consume<Role::kKeys>(args, 1);
+    }
   }
 }
 

@@ -8,17 +8,10 @@
 #include "hopper/ring.h"
 #include "hopper/warpgroups.h"
 
-// A consumer owns 64 keys, and all columns of their gradients. Those of the widest heads would not
-// fit its registers, so with SPLIT_COLUMNS two consumers have the same keys and 128 columns each.
-#if SPLIT_COLUMNS
-#define KEY_COLUMNS 128
-#define VALUE_COLUMNS 128
-#else
-#define KEY_COLUMNS HEAD_DIM
-#define VALUE_COLUMNS V_HEAD_DIM
-#endif
-constexpr int kColumnParts = 1 + SPLIT_COLUMNS;
-constexpr int kTileKeys = kConsumers / kColumnParts * kConsumerRows;
+// A consumer owns 64 keys. Both gradients of the widest heads would not fit its registers, so with
+// SPLIT_ROLES two consumers have the same keys: one computes P and dV, and the other dS and dK.
+enum class Role { kBoth, kValues, kKeys };
+constexpr int kTileKeys = SPLIT_ROLES ? kConsumerRows : kConsumers * kConsumerRows;
 constexpr int kStepRows = NBATCH_FA;
 
 // Scores and dQ are computed transposed, so a thread's accumulators run along the query rows.
@@ -73,14 +66,20 @@ struct Shared {
 #if STAGED_DQ
   Slice pieces[kConsumers][lesser(kSlices, 4)];
 #endif
+#if SPLIT_ROLES
+  Slice weights[4];
+#endif
   StepTerms terms[NSTAGES];
   Ring<KV_STAGES, 1> key_ring;  // keys and values
   Ring<NSTAGES, 1> row_ring;    // queries, output gradients and terms
   Ring<DS_STAGES, 1> score_ring;
-  Ring<1, 1> piece_rings[kConsumers];
+  Ring<1, 1> weight_ring, piece_rings[kConsumers];
   Ring<kTileStages, 1> tile_ring;
   Destination destinations[kConsumers];
   Tile tiles[kTileStages];
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(gpu::shared_memory()); }
+
+// Where a consumer's keys begin in the tile.
+DEVICE int first_key_of(int consumer) { return SPLIT_ROLES ? 0 : consumer * kConsumerRows; }

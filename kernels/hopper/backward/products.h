@@ -4,9 +4,9 @@
 #include "hopper/backward/layout.h"
 
 DEFINE_WGMMA(add_scores, NBATCH_FA, 0)
-DEFINE_WGMMA(add_gradient, KEY_COLUMNS, 1)
-#if VALUE_COLUMNS != KEY_COLUMNS
-DEFINE_WGMMA(add_gradient, VALUE_COLUMNS, 1)
+DEFINE_WGMMA(add_gradient, HEAD_DIM, 1)
+#if V_HEAD_DIM != HEAD_DIM
+DEFINE_WGMMA(add_gradient, V_HEAD_DIM, 1)
 #endif
 DEFINE_WGMMA_OF_TRANSPOSE(add_query_gradient, NBATCH_FA)
 
@@ -54,19 +54,16 @@ class ScoreProduct {
 };
 
 // dK or dV of a consumer's keys, summed over a tile's steps: dS^T Q or P^T dO.
-template <int kColumns, int kHeadColumns>
+template <int kColumns>
 class KeyGradient {
  public:
-  DEVICE explicit KeyGradient(int column_part) : first_column_(column_part * kColumns) {
-    UNROLL for (float& value : sum_) value = 0;
-  }
+  DEVICE KeyGradient() { UNROLL for (float& value : sum_) value = 0; }
 
-  DEVICE void start(const PackedScores& scores, const Panels<kStepRows, kHeadColumns>& rows) {
-    const sm90a::Descriptor columns = describe(rows) + rows.offset(0, first_column_);
+  DEVICE void start(const PackedScores& scores, const Panels<kStepRows, kColumns>& rows) {
     sm90a::pin(sum_);
     sm90a::wgmma_begin();
     UNROLL for (int step = 0; step < kStepRows / 16; ++step) {
-      add_gradient(sum_, scores.of[step], columns + rows.offset(16 * step, 0), true);
+      add_gradient(sum_, scores.of[step], describe(rows) + rows.offset(16 * step, 0), true);
     }
     sm90a::wgmma_commit();
   }
@@ -82,12 +79,10 @@ class KeyGradient {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int key = warp_key + lane_row(half);
       Element* row = static_cast<Element*>(tensor) + sequence.key_offset(strides, kv_head, key);
-      store_row<kColumns>(row + first_column_, key < sequence.kv_len, half, word,
-                          kHeadColumns - first_column_);
+      store_row<kColumns>(row, key < sequence.kv_len, half, word);
     }
   }
 
  private:
-  const int first_column_;
   float sum_[kColumns / 2];
 };

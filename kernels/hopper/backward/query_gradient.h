@@ -13,12 +13,11 @@ class QueryGradient {
   DEVICE void pool(const Step& step, const PackedScores& gradients) const {
     ScorePanels& pooled = shared().score_gradients[step.turn % DS_STAGES];
     const int row = lane_index() / 16 * 8 + lane_index() % 8;
-    const int key = consumer_ / kColumnParts * kConsumerRows + warp_index() % 4 * kWarpRows +
-                    lane_index() / 8 % 2 * 8;
+    const int key =
+        first_key_of(consumer_) + warp_index() % 4 * kWarpRows + lane_index() / 8 % 2 * 8;
     char* first = pooled.at(row, key);
     sm90a::Barrier& written = shared().score_ring.claim(step.turn);
     UNROLL for (int i = 0; i < kStepRows / 16; ++i) {
-      if (i % kColumnParts != consumer_ % kColumnParts) continue;  // the twin has the same values
       sm90a::store_matrices_transposed(first + pooled.offset(16 * i, 0), gradients.of[i]);
     }
     announce(written);

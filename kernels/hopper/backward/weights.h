@@ -22,14 +22,15 @@ class Weights {
 
   DEVICE int warp_key() const { return warp_key_; }
 
-  // Turns K Q^T into P^T, in place. Under a cap it needs V dO^T too, which takes the cap's slope.
-  DEVICE void from_products(const Step& step, Scores& scores, Scores& gradients) const {
+  // Turns K Q^T into P^T, in place. Under a cap it calls take_slope(i, slope) for each score.
+  template <class TakeSlope>
+  DEVICE void from_products(const Step& step, Scores& scores, TakeSlope take_slope) const {
     const Scoring scoring(args_);
     UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
       scores[i] = scoring.deferred_score(scores[i]);
       if constexpr (SOFTCAP) {
         const float tanh = scores[i] * gpu::reciprocal(args_.softcap);
-        gradients[i] = centred(step, i, gradients[i]) * (1 - tanh * tanh);
+        take_slope(i, 1 - tanh * tanh);
       }
     }
     if constexpr (MASK != MASK_NONE) apply_mask_tensor(step, scores);
@@ -45,16 +46,15 @@ class Weights {
 
   // The weights that dropout keeps, still without its gain.
   DEVICE PackedScores kept(const Step& step, const Scores& weights) const {
+    if constexpr (!WITH_DROPOUT) return PackedScores(weights);  // a copy costs registers
     Scores some;
     UNROLL for (int i = 0; i < kStepRows / 2; ++i) some[i] = if_kept(step, i, weights[i]);
     return PackedScores(some);
   }
 
-  // Turns V dO^T into dS^T, in place.
-  DEVICE void to_score_gradients(const Step& step, const Scores& weights, Scores& gradients) const {
-    UNROLL for (int i = 0; i < kStepRows / 2; ++i) {
-      gradients[i] = weights[i] * (SOFTCAP ? gradients[i] : centred(step, i, gradients[i]));
-    }
+  // From an element of V dO^T, its weight's gradient less the row's mean one. dS is this times P.
+  DEVICE float centred(const Step& step, int i, float product) const {
+    return Dropout::gain(args_) * if_kept(step, i, product) - term(step, i, StepTerms::kDelta);
   }
 
  private:
@@ -70,11 +70,6 @@ class Weights {
   DEVICE float if_kept(const Step& step, int i, float value) const {
     const unsigned row_word = gpu::to_bits(term(step, i, StepTerms::kDropoutWord));
     return dropout_.apply(value, row_word, key_words_[half_of(i)]);
-  }
-
-  // A weight's gradient, less the row's mean one.
-  DEVICE float centred(const Step& step, int i, float product) const {
-    return Dropout::gain(args_) * if_kept(step, i, product) - term(step, i, StepTerms::kDelta);
   }
 
   // Rows past the end need no test, since their terms give every key the weight 0.
@@ -128,3 +123,26 @@ class Weights {
   const Dropout dropout_;
   unsigned key_words_[2];
 };
+
+#if SPLIT_ROLES
+// Passes a step's weights to the other consumer, whose threads have the same scores.
+DEVICE void hand_over(const Step& step, const Scores& weights) {
+  sm90a::Barrier& written = shared().weight_ring.claim(step.turn);
+  Slice& slice = shared().weights[warp_index() % 4];
+  UNROLL for (int i = 0; i < kStepRows / 8; ++i) {
+    store_floats<4>(slice.quads[i][lane_index()].at, weights + 4 * i);
+  }
+  gpu::sync_warp();
+  if (lane_index() == 0) written.arrive();
+}
+
+DEVICE void take_over(const Step& step, Scores& weights) {
+  shared().weight_ring.await(step.turn);
+  const Slice& slice = shared().weights[warp_index() % 4];
+  UNROLL for (int i = 0; i < kStepRows / 8; ++i) {
+    load_floats<4>(weights + 4 * i, slice.quads[i][lane_index()].at);
+  }
+  gpu::sync_warp();
+  shared().weight_ring.release(step.turn);
+}
+#endif
