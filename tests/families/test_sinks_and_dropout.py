@@ -18,7 +18,12 @@ from tuner.operations.inputs import random_inputs
 
 CLAIMING = [name for name in ALL_NAMES if "sinks" in built_in(name).features]
 REAL = [pytest.param(n, marks=() if n.startswith("cpu") else pytest.mark.gpu) for n in CLAIMING]
-EMULATED = [("mma", devices.A100), ("mma", devices.RX_7900_XTX), ("simt", devices.GTX_1080)]
+EMULATED = [
+    ("mma", devices.A100),
+    ("mma", devices.RX_7900_XTX),
+    ("simt", devices.GTX_1080),
+    ("mma.backward", devices.A100),
+]
 VARIANTS = [Variant("bf16", 64, 64, "none", False), Variant("fp16", 128, 128, "bias", True)]
 
 

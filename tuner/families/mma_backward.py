@@ -41,7 +41,7 @@ class MmaBackward(Family):
     name = "mma.backward"
     path = shipped("kernels") / "mma" / "backward" / "backward.cu"
     operation = BACKWARD
-    features = BACKWARD_FEATURES
+    features = BACKWARD_FEATURES | {"sinks", "dropout"}
     parameters = {  # noqa: RUF012 - never changed
         "nthreads": Parameter(range(32, 513, 32), 128),
         "occupancy": Parameter(range(1, 17), 1),

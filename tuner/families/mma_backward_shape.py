@@ -49,7 +49,9 @@ class Shape:
     @property
     def terms_bytes(self) -> int:
         """Of one tile of rows."""
-        return self.rows * (16 if self.variant.mask.startswith("bias") else 8)
+        return self.rows * (
+            16 if self.variant.mask.startswith("bias") or self.variant.dropout else 8
+        )
 
     @property
     def mask_tile_bytes(self) -> int:

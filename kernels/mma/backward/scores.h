@@ -41,11 +41,15 @@ class ScoreGradients {
     // No branch follows, so the compiler is free to put the exponentials under this product.
     multiply_add<kValueDim / 16>(gradients, in.values.from_tile(key_tile, 0),
                                  transposed(in.output_gradients.from_tile(query_tile, 0)));
-    Scores::for_each([&](int m, int n, int i, int, int row) {
+    const Dropout dropout(args);
+    Scores::for_each([&](int m, int n, int i, int key, int row) {
       const RowTerms terms = in.terms->of(16 * query_tile + row);
-      const float weight = weights.tile[m][n][i] =
-          terms.weight(scores.tile[m][n][i], Scoring(args));
-      gradients.tile[m][n][i] = weight * (gradients.tile[m][n][i] - terms.delta);
+      const float weight = terms.weight(scores.tile[m][n][i], Scoring(args));
+      const float gain =
+          dropout.apply(Dropout::gain(args), in.terms->dropout_word(16 * query_tile + row),
+                        dropout.of_key(unsigned(step.first_key + 16 * key_tile + key)));
+      weights.tile[m][n][i] = gain * weight;
+      gradients.tile[m][n][i] = weight * (gain * gradients.tile[m][n][i] - terms.delta);
     });
   }
 

@@ -1,13 +1,14 @@
 // What the kernels of one call hand to each other: each row's terms, and fp32 sums.
 #pragma once
 
+#include "common/dropout.h"
 #include "common/row_terms.h"
 #include "mma/backward/matrix.h"
 #include "mma/backward/walks.h"
 
 // The RowTerms of a step's rows, as they lie in the workspace and in shared memory.
 struct TileTerms {
-  using Row = Vector<float, kHasBias ? 4 : 2>;
+  using Row = Vector<float, kHasBias || WITH_DROPOUT ? 4 : 2>;
 
   // kLanes lanes share a row, and all kThreads of the block call this.
   template <int kThreads, int kLanes>
@@ -18,6 +19,11 @@ struct TileTerms {
           row_terms<kLanes>(args, step.sequence(args), step.head, step.first_row + row);
       Row packed{terms.offset, terms.delta};
       if constexpr (kHasBias) packed.at[kLostBits] = terms.lost_bits;
+      if constexpr (WITH_DROPOUT) {
+        const unsigned word =
+            Dropout(args).of_row(step.sequence(args).batch, step.head, step.first_row + row);
+        packed.at[kDropoutWord] = gpu::from_bits(word);
+      }
       if (row < TILE_Q && lane_index() % kLanes == 0) rows[row] = packed;
     }
   }
@@ -27,7 +33,9 @@ struct TileTerms {
     return {packed.at[0], kHasBias ? packed.at[kLostBits] : 0, packed.at[1]};
   }
 
-  static constexpr int kLostBits = kHasBias ? 2 : 0;
+  DEVICE unsigned dropout_word(int row) const { return gpu::to_bits(rows[row].at[kDropoutWord]); }
+
+  static constexpr int kLostBits = kHasBias ? 2 : 0, kDropoutWord = WITH_DROPOUT ? 3 : 0;
   alignas(16) Row rows[TILE_Q];
 };
 
