@@ -227,7 +227,7 @@ class Reference:
                     if not (any(calls) and self.agrees_with_default(name, actual)):
                         return found(Outcome.WRONG, f"{name}: differs from eager", numeric=True)
                     as_default.append(name)
-        except huggingface.Refusal as error:
+        except huggingface.ModelRefused as error:
             return found(Outcome.REFUSED, f"{name}: {_line(error)}")
         except Exception as error:
             return found(Outcome.WRONG, f"{name}: {_line(error)}")

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import pytest
 
 from tests.jobs.broken import Broken
+from tuner.core.config import Config
 from tuner.jobs.lookups.standing import Judge
 from tuner.jobs.reproduce.originals import read_original
 from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.tuning import run
+from tuner.operations.backward import BACKWARD
+from tuner.operations.backward.baselines import PyTorchBackward
 from tuner.operations.forward import FORWARD
 from tuner.operations.outside import Library, LibraryKernel
 from tuner.store.lookup import read_lookup
@@ -57,3 +60,23 @@ def test_it_is_checked_wins_and_is_named_in_the_entry_and_the_report(monkeypatch
     text = (result.run / "report.md").read_text()
     assert "Other stays" in text and "Other right" in text
     assert "PyTorch's fastest" not in text
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongKeyGradient(PyTorchBackward):
+    def results(self, bound, inputs):
+        query, key, *others = super().results(bound, inputs)
+        return [query, 2 * key, *others]
+
+
+def test_a_backward_pass_is_judged_on_every_gradient(monkeypatch, tmp_path):
+    flash = BACKWARD.baseline("torch", Config(backend="flash"))
+    monkeypatch.setattr(BACKWARD, "baselines", (WrongKeyGradient(**vars(flash)),))
+    shape = "batch=1,heads=1,q_len=64,head_dim=64,dtype=fp32,operation=backward"
+    result = run(
+        Request(quick=True, shapes=(shape,), device="cpu", out=tmp_path, trials=1), Progress()
+    )
+    (final,) = read_run(result.run).finals
+    (rival,) = final.with_role("rival")
+    assert rival.error > 1000 * rival.tolerance
+    assert read_lookup(result.lookup).entries[0].kernel == "cpu.backward"

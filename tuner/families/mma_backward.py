@@ -15,7 +15,7 @@ from tuner.core.space import facts
 from tuner.families import mma
 from tuner.families.family import BACKWARD_FEATURES, Family, Parameter
 from tuner.families.limits import overcrowded, too_much_shared
-from tuner.families.mma_backward_shape import Shape
+from tuner.families.mma_backward_shape import BackwardShape
 from tuner.families.mma_shape import TILE
 from tuner.operations.backward import BACKWARD
 
@@ -63,11 +63,11 @@ class MmaBackward(Family):
         heads, key_tiles = problem.batch * problem.heads, ceil_div(problem.kv_len, TILE)
         if heads * key_tiles > _MAX_BLOCKS:
             return f"{heads * problem.kv_len} keys in all are more than a grid can hold"
-        smallest = Shape(problem.variant(fp32_bias=True), self.complete(_SMALLEST), device)
+        smallest = BackwardShape(problem.variant(fp32_bias=True), self.complete(_SMALLEST), device)
         return too_much_shared(smallest.most_shared_bytes(), device.shared_bytes)
 
     def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
-        shape, blocks = Shape(variant, config, device), config["occupancy"]
+        shape, blocks = BackwardShape(variant, config, device), config["occupancy"]
         if reason := shape.indivisible():
             return reason
         if config["swizzle"] and device.vendor == "amd":
@@ -95,13 +95,13 @@ class MmaBackward(Family):
         return [point for point in points if self._fits(problem, variant, point, device)]
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
-        return _Planner(problem, Shape(variant, config, device)).plan()
+        return _Planner(problem, BackwardShape(variant, config, device)).plan()
 
 
 class _Planner:
     """Chooses the kernels of one call, and lays out the workspace that they share."""
 
-    def __init__(self, problem: Problem, shape: Shape) -> None:
+    def __init__(self, problem: Problem, shape: BackwardShape) -> None:
         self._problem, self._shape, config = problem, shape, shape.config
         self._row_tiles = ceil_div(problem.q_len, shape.rows)
         self._key_tiles = ceil_div(problem.kv_len, shape.keys)

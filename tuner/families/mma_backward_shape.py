@@ -14,7 +14,7 @@ _BOOKKEEPING_REGISTERS = 24  # addresses, counters and the operands in flight, a
 
 
 @dataclass(frozen=True)
-class Shape:
+class BackwardShape:
     variant: Variant
     config: Config
     device: Device

@@ -154,8 +154,10 @@ class LoadedProblem:
             need, free = kernel.score_copies * self._scores_bytes(), self._backend.free_bytes()
             if need > free:
                 raise NotEnoughMemory(need + tensor_bytes(self._problem), free)
-        inputs, expected = self._for_outside.inputs, self._for_outside.expected
-        error = expected.error(_bound(built, inputs)(*inputs.tensors))
+        case = self._for_outside
+        results = kernel.results(_bound(built, case.inputs), case.inputs)
+        errors = [(e.error(r), e) for e, r in zip(case.reference.values(), results, strict=False)]
+        error, expected = next((pair for pair in errors if pair[0] > pair[1].tolerance), errors[0])
         outcome = _outcome(Verdict(None, error, expected.tolerance, expected.values.numel()))
         varies = not kernel.repeats_exactly(self.inputs.query.is_cuda)
         return (

@@ -42,6 +42,10 @@ class OutsideKernel(ABC):
     def prepare(self, bound: Callable[..., Any], inputs: "Inputs") -> None:  # noqa: B027
         """Does what must precede the calls on these very tensors, and is no part of their time."""
 
+    def results(self, bound: Callable[..., Any], inputs: "Inputs") -> list[Any]:
+        """Each result that a caller would use, in the operation's order."""
+        return [bound(*inputs.tensors)]
+
     @final
     def has_features_of(self, problem: Problem) -> bool:
         return problem.features <= self.features

@@ -49,7 +49,7 @@ def _tuned(problem: Problem, variant: Variant, device: Device) -> Iterator[Recip
     names = catalog.family_names(problem.operation)
     entries = (entry for file in catalog.tiers(device).files for entry in file.lookup.entries)
     for entry in entries:
-        ours = entry.own if entry.kernel == "torch" else entry
+        ours = entry.own if entry.candidate.library else entry
         if ours and ours.kernel in names and may_lend(entry.problem, problem):
             family = catalog.family(ours.kernel)
             lent = replace(entry.problem, dtype=problem.dtype)

@@ -46,7 +46,7 @@ def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
     """The back end that won a lookup entry."""
     problem = inputs.problem
     kernel = operation_of(problem).baseline(match.entry.kernel, match.entry.config)
-    if kernel is None or not kernel.fused:
+    if kernel is None or kernel.library != PYTORCH or not kernel.fused:
         return None
     if not (back_ends.may_choose(name := kernel.backend) and _within_reach(call, inputs)):
         return None

@@ -181,7 +181,7 @@ class _Selector:
         for match in catalog.tiers(self._device).matches(self._problem, self._is_wanted):
             account = functools.partial(_provenance, match)
             for choice in (c for c in match.entry.choices if self._is_wanted(c.kernel)):
-                if choice.kernel != "torch":
+                if not choice.candidate.library:
                     if kernel := self._tuned_kernel(match, choice):
                         return Selection(account, kernel)
                 elif attend := pytorch.tuned(self._call, self._inputs, match):

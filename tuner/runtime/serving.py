@@ -83,16 +83,16 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     return route(*tensors, *given.further.values())
 
 
-def served(call: Call, inputs: Inputs | None, selection: Selection) -> list[tally.Served]:
+def served(call: Call, inputs: Inputs | None, selection: Selection) -> list[tally.ServedPass]:
     """What `watch` keeps of each pass of a call, which is none of its tensors."""
     problems: Sequence[Problem | str] = call.problems(inputs) if inputs else [call.in_words()] * 2
     passes = zip(problems, (selection, selection.backward), ("forward", "backward"), strict=False)
     return [served_pass(problem, chosen, name) for problem, chosen, name in passes if chosen]
 
 
-def served_pass(problem: Problem | str, selection: Selection, operation: str) -> tally.Served:
+def served_pass(problem: Problem | str, selection: Selection, operation: str) -> tally.ServedPass:
     told, command = selection.explanation(), selection.tuning_command()
-    return tally.Served(problem, told.kernel, told.source, told.reason, command, operation)
+    return tally.ServedPass(problem, told.kernel, told.source, told.reason, command, operation)
 
 
 def _counting(route: Route, count: Callable[[], None]) -> Route:

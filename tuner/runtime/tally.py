@@ -12,7 +12,7 @@ from tuner.runtime import catalog
 K = TypeVar("K")
 
 
-class Served(NamedTuple):
+class ServedPass(NamedTuple):
     """A call, and what served it."""
 
     problem: Problem | str  # in words, if it is beyond every kernel
@@ -24,7 +24,7 @@ class Served(NamedTuple):
 
 
 active: dict[int, Counter[Problem]] = {}  # for `record`
-watching: dict[int, Counter[Served]] = {}
+watching: dict[int, Counter[ServedPass]] = {}
 _lock = forks.lock()
 
 
@@ -34,7 +34,7 @@ def count(*problems: Problem) -> None:
             counter.update(problems)
 
 
-def note(*served: Served) -> None:
+def note(*served: ServedPass) -> None:
     with _lock:
         for counter in watching.values():
             counter.update(served)

@@ -9,7 +9,7 @@ from tuner.core.problem import Problem
 from tuner.runtime import tally
 from tuner.runtime.advice import with_shapes
 from tuner.runtime.buckets import bucketed, buckets, middle_row
-from tuner.runtime.tally import Served
+from tuner.runtime.tally import ServedPass
 
 _NO_CALLS = (
     "No attention call reached attention-tuner. Calls do through tuner.attention, inside "
@@ -30,7 +30,7 @@ class WatchedRow:
 class Watch:
     """The calls so far. It prints as a table."""
 
-    def __init__(self, counter: Counter[Served]) -> None:
+    def __init__(self, counter: Counter[ServedPass]) -> None:
         self._counter = counter
 
     @property

@@ -25,6 +25,9 @@ class PyTorchBackward(LibraryKernel):
     def prepare(self, bound: Callable[..., Any], inputs: "Inputs") -> None:
         cast("BackwardAlone", bound).run_forward(inputs)
 
+    def results(self, bound: Callable[..., Any], inputs: "Inputs") -> list[Any]:
+        return cast("BackwardAlone", bound).all_results(*inputs.tensors)
+
     def _bind(self, inputs: "Inputs") -> Callable[..., Any] | None:
         from tuner.operations.backward import pytorch
 

@@ -9,9 +9,9 @@ from transformers import masking_utils, modeling_utils
 
 from tuner.runtime.huggingface.layers import forward
 from tuner.runtime.huggingface.masks import make_mask
-from tuner.runtime.huggingface.models import NAME, Refusal, watch_models
+from tuner.runtime.huggingface.models import NAME, ModelRefused, watch_models
 
-__all__ = ["NAME", "Refusal", "forward", "make_mask"]
+__all__ = ["NAME", "ModelRefused", "forward", "make_mask"]
 
 watch_models(modeling_utils.PreTrainedModel)
 modeling_utils.AttentionInterface.register(NAME, forward)

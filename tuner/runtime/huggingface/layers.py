@@ -13,7 +13,7 @@ from transformers.utils import output_capturing
 from tuner.runtime.dispatch import attention
 from tuner.runtime.huggingface.masks import LazyMask, Pattern, pattern_of, sees_all_without_mask
 from tuner.runtime.huggingface.models import (
-    Refusal,
+    ModelRefused,
     eager_function,
     eager_keywords,
     knows_other_attention,
@@ -153,7 +153,7 @@ def _sinks(
         return sinks.expand(heads), None
     if sinks.ndim == 4 and sinks.shape[3] == 1:
         return None, sinks
-    raise Refusal(f"{type(module).__name__} passes sinks of shape {list(sinks.shape)}")
+    raise ModelRefused(f"{type(module).__name__} passes sinks of shape {list(sinks.shape)}")
 
 
 @torch.compiler.assume_constant_result
@@ -193,7 +193,7 @@ def _keywords_need_eager(
         elif name in _WITHOUT_EFFECT or in_mask:
             continue
         elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(option)):
-            raise Refusal(
+            raise ModelRefused(
                 f"{type(module).__name__} passes the tensor `{name}`, whose meaning is unknown",
                 'Use attn_implementation="eager", or leave it out if it comes from your call',
             )
@@ -262,5 +262,5 @@ def _eager(
 ) -> tuple[Tensor, Tensor | None]:
     layer: type = type(module)
     if (function := eager_function(layer)) is None:
-        raise Refusal(f"output_attentions needs weights, which {layer.__name__} cannot give")
+        raise ModelRefused(f"output_attentions needs weights, which {layer.__name__} cannot give")
     return function(module, query, key, value, mask, **keywords)

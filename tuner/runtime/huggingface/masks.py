@@ -12,7 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from tuner.runtime.huggingface.models import Refusal
+from tuner.runtime.huggingface.models import ModelRefused
 
 _NOTE = "_attention_tuner_pattern"
 _unmasked: WeakValueDictionary[int, Any] = WeakValueDictionary()  # configs, which have no hash
@@ -122,7 +122,7 @@ class LazyMask(Tensor):
         # Such code hides the keys that it should see. Where that leaves none, eager's NaN gives
         # the mistake away, and our 0 would not.
         if func is Tensor.logical_not or func is torch.logical_not:
-            raise Refusal(
+            raise ModelRefused(
                 "the model negates an additive mask as if it were boolean",
                 'Use attn_implementation="sdpa" with tuner.patch()',
             )

@@ -29,7 +29,7 @@ _READ_PADDING = tuple(
 _MARK = "_attention_tuner_reads_padding"
 
 
-class Refusal(ValueError):
+class ModelRefused(ValueError):
     def __init__(self, reason: str, way_out: str = 'Use attn_implementation="eager"') -> None:
         super().__init__(f'attn_implementation="{NAME}": {reason}. {way_out}.')
 
@@ -70,7 +70,7 @@ def padding_is_read(layer: Any) -> bool:
 def _admit(kind: Any) -> str:
     """The implementation that a model of this class gets when it asks for ours."""
     if Version(transformers.__version__).release < OLDEST_TRANSFORMERS:
-        raise Refusal(
+        raise ModelRefused(
             f"it needs Transformers 5.4 or later, and this is {transformers.__version__}",
             'Upgrade Transformers, or use attn_implementation="sdpa" with tuner.patch()',
         )
