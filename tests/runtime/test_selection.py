@@ -10,6 +10,7 @@ import torch
 import tuner
 from tests.runtime.answers import assert_right, choice, entry, normal, qkv, write_lookup
 from tests.runtime.watching import by_pytorch
+from tuner.backends import open_backend
 from tuner.core.errors import UsageError
 from tuner.families import built_in
 from tuner.families.family import Family
@@ -212,3 +213,7 @@ def test_a_gpu_back_end_that_won_gives_zero_where_a_row_sees_no_key(results, bac
     mask = normal(2, 4, 64, 64, device="cuda") > 0
     mask[:, :, 5] = False
     assert served(*qkv(q_len=64, dtype=torch.float16, device="cuda"), mask).kernel == "torch"
+
+
+def test_a_new_length_does_not_read_the_cpus_facts_again():
+    assert open_backend("cpu").device is open_backend("cpu").device

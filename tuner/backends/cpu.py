@@ -109,6 +109,7 @@ def _address(module: ctypes.CDLL, entry: str) -> int:
         raise MissingEntry(f"the library has no function {entry!r}") from None
 
 
+@functools.cache
 def _facts(threads: int) -> Device:
     flags = set(_field("/proc/cpuinfo", "flags").split())
     oldest = "neon" if platform.machine() == "aarch64" else "sse2"
