@@ -57,7 +57,10 @@ def test_a_program_exported_for_inference_still_has_gradients(device):
 
 @pytest.mark.parametrize(
     ("exporter", "options"),
-    [("dynamo", OPTIONS), ("program", {}), ("tracer", OPTIONS), ("tracer", {"is_causal": True})],
+    [
+        *(("dynamo", OPTIONS), ("program", {}), ("program", {"sinks": normal(4)})),
+        *(("tracer", OPTIONS), ("tracer", {"is_causal": True}), ("tracer", {"sinks": normal(4)})),
+    ],
 )
 def test_onnx_gets_standard_operators(exporter, options):
     model, tensors = Model(**options).eval(), arguments(2 if "enable_gqa" in options else 4)

@@ -73,14 +73,15 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *of_results: Any) -> tuple[Tensor | None, ...]:
-        (*tensors, output, lse), (d_output, d_lse) = ctx.saved_tensors, of_results
+        d_output, d_lse = of_results
+        (query, key, value, mask, *further, output, lse), passes = ctx.saved_tensors, ctx.passes
         d_output = torch.zeros_like(output) if d_output is None else d_output
-        saved = (*tensors[:4], output, lse, d_output, d_lse, *tensors[4:])
-        options, names, needed = ctx.passes.options, ctx.passes.names, ctx.needs_input_grad
+        saved = (query, key, value, mask, output, lse, d_output, d_lse, *further)
+        options, names, needed = passes.options, passes.names, ctx.needs_input_grad
         # No kernel has a derivative of its own, which `create_graph` asks for.
-        backward = _recomputed if torch.is_grad_enabled() else ctx.passes.backward
-        found = backward(saved, options, names, needed[3]) if any(needed[:4]) else []
-        of_all = [found[n] if needed[n] else None for n in range(4)]
+        backward = _recomputed if torch.is_grad_enabled() else passes.backward
+        found = backward(saved, options, names, needed[3])
+        of_all = [found[n] if needed[n] else None for n in (0, 1, 2, 3)]
         for n, name in enumerate(names, 4):
             of_all.append(_of_further(saved, options, names, name) if needed[n] else None)
         return *of_all, None
