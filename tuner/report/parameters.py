@@ -49,8 +49,10 @@ def blocks(tuned: list[Tuned]) -> Iterator[Block]:
         yield Paragraph(("No config was measured that changes only ", *_either(unknown), "."))
     if idle := sorted({name for subject in tuned for name in subject.final.idle_parameters}):
         yield Paragraph(("Neither code nor launch changed with ", *_either(idle), "."))
-    if not names:
+    if not any(subject.own for subject in tuned):
         yield Paragraph("No config has won, so there is none to vary.")
+    elif not names:
+        yield Paragraph("Our best kernel has no parameters to vary.")
     elif not any(subject.final.neighbours for subject in tuned):
         yield Paragraph(("A run with ", Code("--full"), " measures the winner's neighbours."))
 
