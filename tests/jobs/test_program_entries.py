@@ -103,6 +103,23 @@ def test_full_measures_and_logs_every_neighbour_of_the_winner(tuned):
     assert "### `x`" in report and "### `y`" in report and "\N{DAGGER}" not in report
 
 
+def test_a_neighbour_that_is_better_after_the_last_final_is_named(tmp_path):
+    head = "[parameters]\n" + "\n".join(f"{name} = [0, 1]" for name in "abc")
+    run = sh("echo nps: $((100 + 40 * {a} + 20 * {b} + 10 * {c}))")
+    space = write_space(tmp_path, head, run=run)
+    with pytest.warns(RuntimeWarning) as caught:
+        result = tuner.tune(full=True, trials=1, space=space, out=tmp_path / "tuned")
+    assert result.winners[0].config == {"a": 1, "b": 1, "c": 0}
+    assert any("a=1 b=1 c=1 beat the winner" in str(warning.message) for warning in caught)
+
+
+def test_a_metric_in_the_millions_is_written_out(tmp_path):
+    space = write_space(tmp_path, "[parameters]\nx = [1]", run=sh("echo nps: 1234567{x}"))
+    ended = tune("--quick", "--space", space, "--out", tmp_path / "tuned")
+    assert "12345671 to 12345671" in ended.stdout and "best 12345671" in ended.stderr
+    assert "12,345,671" in tune("show", tmp_path / "tuned").stdout
+
+
 def test_a_short_run_meets_the_stored_winner_and_an_older_run_does_not_replace_it(tuned):
     space, lookup, first = tuned
     options = {"space": space, "out": lookup.parent, "trials": 1}

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from tuner.cli.output import console
+from tuner.cli.output import console, metric_text
 from tuner.cli.streams import escaping
 from tuner.core.text import printable
 from tuner.jobs.tune.progress import Progress
@@ -134,7 +134,7 @@ def duration(seconds: float) -> str:
 
 def amount(trial: Trial) -> str:
     if trial.time_us is None:
-        return f"{trial.value:.6g}"
+        return metric_text(trial.value)
     return f"{trial.time_us:.{2 if trial.time_us < 100 else 1 if trial.time_us < 1000 else 0}f} us"
 
 

@@ -27,6 +27,13 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(to_plain(value), indent=2))
 
 
+def metric_text(value: float, significant: int = 6, separator: str = "") -> str:
+    """A program's metric. Millions of nodes a second are written out, as an engine prints them."""
+    if 10**significant <= round(abs(value)) < 1e15:
+        return f"{value:{separator}.0f}"
+    return f"{value:{separator}.{significant}g}"
+
+
 class _Console(Console):
     def render_str(self, text: str, **options: Any) -> Text:
         """Every string that is printed or set in a table passes through here."""

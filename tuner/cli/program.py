@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from tuner.cli.output import print_table, warn
+from tuner.cli.output import metric_text, print_table, warn
 from tuner.cli.streams import printable_lines
 from tuner.jobs.program.search import ProgramWinner
 from tuner.jobs.tune.tuning import Result
@@ -36,10 +36,10 @@ def _print_final(folder: Path, lookup: Path | None) -> None:
         change = (
             (contender.value - start.value) / abs(start.value) if start and start.value else None
         )
-        interval = " to ".join(f"{end:.6g}" for end in contender.interval or ())
+        interval = " to ".join(map(metric_text, contender.interval or ()))
         shift = "-" if change is None else f"{change:+.1%}"
         rows.append(
-            [", ".join(roles), f"{contender.value:.6g}", interval, shift, str(contender.config)]
+            [", ".join(roles), metric_text(contender.value), interval, shift, str(contender.config)]
         )
     columns = ("", run.manifest.metric_heading, "95% interval", "against start", "config")
     print_table(columns, rows, text=("", "config"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli.options import setting
-from tuner.cli.output import json_option, print_json, print_table
+from tuner.cli.output import json_option, metric_text, print_json, print_table
 from tuner.core.text import expanded, printable
 
 if TYPE_CHECKING:
@@ -93,5 +93,5 @@ def _name(figure: "Reading | None", is_baseline: bool = False) -> str:
 
 def _ratio(speed_up: float | None, ours: "Reading | None", baseline: "Reading | None") -> str:
     """With the two times in microseconds, or the two metrics."""
-    values = " vs ".join(f"{figure.value:,.5g}" for figure in (ours, baseline) if figure)
+    values = " vs ".join(metric_text(figure.value, 5, ",") for figure in (ours, baseline) if figure)
     return f"{speed_up:.2f}x ({values})" if speed_up else values or "-"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli.options import spaces_option
-from tuner.cli.output import console, json_option, print_json, print_table, warn
+from tuner.cli.output import console, json_option, metric_text, print_json, print_table, warn
 from tuner.core.config import Config
 from tuner.core.errors import UsageError
 from tuner.core.text import printable
@@ -196,7 +196,7 @@ def _time(choice: "Choice") -> str:
 
 
 def _metric(entry: "ProgramEntry") -> str:
-    return f"{entry.metric_name} {entry.metric:,.6g} {entry.unit}".strip()
+    return f"{entry.metric_name} {metric_text(entry.metric, separator=',')} {entry.unit}".strip()
 
 
 def _say(line: str) -> None:

@@ -53,6 +53,7 @@ class Contest:
         self._failed: dict[Candidate, Trial] = {}  # passed their trials, and failed later
         self._outside: list[Contender] = []
         self._rivals: Sequence[Candidate] | None = None
+        self.better_neighbour: Candidate | None = None  # found when no final was left to hold
 
     def measure_outside(self, outside: Mapping[Candidate, Role]) -> Contender | None:
         """Measures other people's kernels briefly, and returns the baseline.
@@ -94,6 +95,8 @@ class Contest:
             if (challenger := measured.contenders[better].candidate) in finalists:
                 break
             finalists = [challenger, own.candidate, *finalists[:2]]
+        else:
+            self.better_neighbour = finalists[0]
         final = self._at_sustained_power(final, sample_s) if sample_s else final
         return replace(final, idle_parameters=tuple(idle))
 

@@ -226,6 +226,11 @@ def _tune(
         around = contest.screening.proposals.around(winner.candidate) if effort.neighbours else []
         if missed := set(around) - {neighbour.candidate for neighbour in final.neighbours}:
             progress.warn(f"--budget ended before {len(missed)} of the {len(around)} neighbours")
+    if better := contest.better_neighbour:
+        progress.warn(
+            f"{better.config} beat the winner after the last final; "
+            "tune again to go on from this winner, or raise --trials"
+        )
     writer.add_final(final := replace(final, seconds=round(time.monotonic() - started, 3)))
     progress.problem_ended(final)
     overrun.expect(0)
