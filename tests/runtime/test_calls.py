@@ -79,7 +79,9 @@ def test_autocast_casts_as_it_does_for_pytorch(device):
     tuner.attention(*tensors, kernel="own")
     with torch.autocast(device, torch.bfloat16):
         output = tuner.attention(*tensors, kernel="own")
-        assert "dtype=bf16" in tuner.explain(*tensors).reason
+        told = tuner.explain(*tensors)
+    assert told == tuner.explain(*(tensor.bfloat16() for tensor in tensors))
+    assert told != tuner.explain(*tensors)
     assert_right(output, *(tensor.bfloat16() for tensor in tensors))
 
 

@@ -69,11 +69,13 @@ def test_gradients_dropout_autocast_and_errors_survive(device):
     function, plain = compiled(lambda *arguments: sdpa(*arguments)), qkv(device=device)
     with tuner.patch():
         gradients = torch.autograd.grad(function(*tensors).square().sum(), tensors)
-        assert not function(*plain, None, 1.0).any()
+        dropped = function(*plain, None, 1.0)
         with torch.autocast(device, torch.bfloat16):
             narrow = function(*plain)
         with pytest.raises(RuntimeError, match="same dtype"):
             function(plain[0].half(), *plain[1:])
+    # PyTorch drops everything as zeros on a CPU, and as NaN on a GPU.
+    torch.testing.assert_close(dropped, sdpa(*plain, None, 1.0), equal_nan=True)
     torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-4)
     assert_right(narrow, *(tensor.bfloat16() for tensor in plain))
 
@@ -83,8 +85,11 @@ def test_gradients_dropout_autocast_and_errors_survive(device):
 def test_pytorchs_own_modules_are_reached(device, batch_first):
     layer = torch.nn.TransformerEncoderLayer(128, 2, 32, batch_first=batch_first, device=device)
     layer, tokens = layer.eval(), normal(3, 19, 128, device=device)
-    with tuner.patch(), tuner.watch() as watch:
-        output = compiled(layer)(tokens)
+    function = compiled(layer)
+    with tuner.patch():
+        function(tokens)  # compiling may itself run the layer once
+        with tuner.watch() as watch:
+            output = function(tokens)
     assert calls_of_ours(watch) == 1
     torch.testing.assert_close(output, layer(tokens), atol=1e-5, rtol=1e-5)
 

@@ -50,9 +50,10 @@ class GpuBackend:
             self._driver, launches, arguments.pack(), arguments.pointer_offsets
         )
 
-    def stream(self) -> int:
+    @functools.cached_property
+    def stream(self) -> Callable[[], int]:
         # The public `current_stream` builds an object, which costs as much as the launch.
-        return torch._C._cuda_getCurrentRawStream(self._index)
+        return functools.partial(torch._C._cuda_getCurrentRawStream, self._index)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)

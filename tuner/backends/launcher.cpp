@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <memory>
@@ -140,21 +141,40 @@ struct CpuLauncher {
 
 using FastCall = PyObject* (*)(PyObject* self, PyObject* const* arguments, Py_ssize_t count);
 
-// A plain built-in function: pybind11's own dispatch would be a tenth of a warm call.
-template <FastCall kFunction>
-py::object bound_to(py::object self) {
-  static PyMethodDef definition{"call", reinterpret_cast<PyCFunction>(kFunction), METH_FASTCALL};
+// A plain built-in function, which passes its arguments to kCall with a Callable that it owns.
+// pybind11's own dispatch would be a tenth of a warm call.
+template <class Callable, py::object (*kCall)(Callable&, PyObject* const*, size_t)>
+py::object as_function(Callable* callable) {
+  FastCall call = [](PyObject* self, PyObject* const* values, Py_ssize_t count) -> PyObject* {
+    try {
+      auto& target = *static_cast<Callable*>(PyCapsule_GetPointer(self, nullptr));
+      return kCall(target, values, count).release().ptr();
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const py::builtin_exception& error) {
+      error.set_error();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  };
+  static PyMethodDef definition{"call", reinterpret_cast<PyCFunction>(call), METH_FASTCALL};
+  const py::capsule self(callable, +[](void* owned) { delete static_cast<Callable*>(owned); });
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
+}
+
+py::object result_of(PyObject* returned) {
+  if (!returned) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(returned);
 }
 
 // Of a tensor, of None, or the integer itself.
 Address address_of(PyObject* object) {
-  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
   if (object == Py_None) return 0;
   if (!PyLong_Check(object)) {
-    auto number = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object, data_ptr));
-    if (!number) throw py::error_already_set();
-    return address_of(number.ptr());
+    static const ExchangeApi* const api = ExchangeApi::of(py::type::handle_of(object));
+    const TensorView view = api->describe(object);
+    return view.data + view.byte_offset;
   }
   void* address = PyLong_AsVoidPtr(object);
   if (!address && PyErr_Occurred()) throw py::error_already_set();
@@ -163,48 +183,56 @@ Address address_of(PyObject* object) {
 
 // Takes the stream and then one value for each pointer.
 template <class Launcher>
-PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t count) {
-  auto& launcher = *static_cast<Launcher*>(PyCapsule_GetPointer(capsule, nullptr));
+py::object launch(Launcher& launcher, PyObject* const* values, size_t count) {
   const std::vector<size_t>& offsets = launcher.packed.offsets;
-  if (size_t(count) != offsets.size() + 1) {
-    return PyErr_Format(PyExc_TypeError, "it takes a stream and %zu tensors", offsets.size());
+  if (count != offsets.size() + 1) {
+    throw py::type_error("it takes a stream and " + std::to_string(offsets.size()) + " tensors");
   }
-  try {
-    Arguments arguments(launcher.packed);
-    for (size_t i = 0; i < offsets.size(); ++i)
-      arguments.set(offsets[i], address_of(values[i + 1]));
-    launcher.run(arguments, address_of(values[0]));
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
-  }
-  Py_RETURN_NONE;
+  Arguments arguments(launcher.packed);
+  for (size_t i = 0; i < offsets.size(); ++i) arguments.set(offsets[i], address_of(values[i + 1]));
+  launcher.run(arguments, address_of(values[0]));
+  return py::none();
 }
 
 template <class Launcher, class... Fields>
 py::object make_launcher(Fields... fields, std::string bytes, std::vector<size_t> offsets) {
-  auto release = [](void* launcher) { delete static_cast<Launcher*>(launcher); };
-  auto* launcher = new Launcher{std::move(fields)..., Packed(bytes, offsets)};
-  return bound_to<call<Launcher>>(py::capsule(launcher, +release));
+  return as_function<Launcher, launch<Launcher>>(
+      new Launcher{std::move(fields)..., Packed(bytes, offsets)});
 }
 
-PyObject* read_signature(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
-  try {
-    const auto* reader = static_cast<SignatureReader*>(PyCapsule_GetPointer(capsule, nullptr));
-    return reader->read(arguments, count).release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+// A warm call: it takes the tensors that are read, allocates the others, and returns the first.
+struct Allocating {
+  static py::object call(Allocating& self, PyObject* const* read, size_t count) {
+    constexpr size_t kMost = 16;
+    if (std::max(count, self.allocators.size()) > kMost) throw py::type_error("too many tensors");
+    py::object stream = result_of(PyObject_CallNoArgs(self.stream.ptr())), written[kMost];
+    PyObject* values[1 + 2 * kMost] = {stream.ptr()};
+    PyObject** next = std::copy_n(read, count, values + 1);
+    for (size_t i = 0; i < self.allocators.size(); ++i) {
+      const py::object& allocate = self.allocators[i];
+      written[i] = allocate.is_none() ? allocate : result_of(PyObject_CallNoArgs(allocate.ptr()));
+      *next++ = written[i].ptr();
+    }
+    result_of(PyObject_Vectorcall(self.launch.ptr(), values, next - values, nullptr));
+    return written[0];
   }
+
+  py::object launch, stream;
+  std::vector<py::object> allocators;  // None for a tensor that is left out
+};
+
+py::object make_allocating(py::object launch, py::object stream,
+                           std::vector<py::object> allocators) {
+  if (allocators.empty()) throw py::value_error("a call needs a result");
+  return as_function<Allocating, Allocating::call>(new Allocating{launch, stream, allocators});
+}
+
+py::object read_signature(SignatureReader& reader, PyObject* const* arguments, size_t count) {
+  return reader.read(arguments, count);
 }
 
 py::object make_signature_reader(py::tuple types, py::tuple settings) {
-  auto release = [](void* reader) { delete static_cast<SignatureReader*>(reader); };
-  return bound_to<read_signature>(py::capsule(new SignatureReader(types, settings), +release));
+  return as_function<SignatureReader, read_signature>(new SignatureReader(types, settings));
 }
 
 Address load_module(const Driver& driver, const std::string& code) {
@@ -282,5 +310,6 @@ PYBIND11_MODULE(launcher, module) {
   module.def("gpu_launcher",
              make_launcher<GpuLauncher, std::shared_ptr<Driver>, std::vector<Launch>>);
   module.def("cpu_launcher", make_launcher<CpuLauncher, std::vector<std::pair<Address, int>>>);
+  module.def("allocating", make_allocating);
   module.def("signature_reader", make_signature_reader);
 }

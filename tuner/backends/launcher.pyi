@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 class MissingEntry(RuntimeError): ...
 
@@ -45,6 +46,12 @@ def gpu_launcher(
 def cpu_launcher(
     launches: Sequence[tuple[int, int]], packed: bytes, offsets: Sequence[int], /
 ) -> Callable[..., None]: ...
+def allocating(
+    launch: Callable[..., None],
+    stream: Callable[[], int],
+    allocators: Sequence[Callable[[], Any] | None],
+    /,
+) -> Callable[..., Any]: ...
 def signature_reader(
     types: tuple[type, ...], settings: tuple[Callable[[], object], ...], /
 ) -> Callable[..., bytes | None]: ...

@@ -20,6 +20,17 @@ struct TensorView {
 };
 
 struct ExchangeApi {
+  static const ExchangeApi* of(pybind11::handle tensor_type) {
+    const pybind11::capsule capsule(tensor_type.attr("__dlpack_c_exchange_api__"));
+    return static_cast<ExchangeApi*>(capsule.get_pointer());
+  }
+
+  TensorView describe(PyObject* tensor) const {
+    TensorView found = {};
+    if (view(tensor, &found)) throw pybind11::error_already_set();
+    return found;
+  }
+
   uint32_t major_version, minor_version;
   void* others[4];
   int (*view)(PyObject* tensor, TensorView* view);  // sets a Python error where it fails
@@ -33,8 +44,7 @@ class SignatureReader {
       : types_(types),
         settings_(settings),
         is_neg_(types[0].attr("is_neg")),
-        api_(static_cast<ExchangeApi*>(
-            pybind11::capsule(types[0].attr("__dlpack_c_exchange_api__")).get_pointer())) {}
+        api_(ExchangeApi::of(types[0])) {}
 
   // Takes tensors, None, and tuples, of which only the items' types count: Python's own comparison
   // takes 64.0 for 64. Returns None if a kernel cannot read a tensor's values at its address.
@@ -98,8 +108,7 @@ class SignatureReader {
 
   bool add_tensor(PyObject* tensor, Bytes& bytes) const {
     if (!has_known_type(tensor)) return false;
-    TensorView view = {};
-    if (api_->view(tensor, &view)) throw pybind11::error_already_set();
+    const TensorView view = api_->describe(tensor);
     if (!is_in_memory(tensor, view)) return false;
     if (owned(PyObject_CallOneArg(is_neg_.ptr(), tensor)).ptr() != Py_False) return false;
     const int32_t misalignment = (view.data + view.byte_offset) % 16;

@@ -100,9 +100,7 @@ class FunctionBinding(Binding):
         self._options = {name: options.get(name) for name in family.options}
         self._tensor_names = ("attn_mask", *inputs.further)
         self._previous: list[Tensor] = []
-
-    def __call__(self, *read: Tensor | None) -> Tensor:
-        return self._results(read, return_lse=False)[0]
+        self.first_result = lambda *read: self._results(read, return_lse=False)[0]
 
     def all_results(self, *read: Tensor | None) -> list[Tensor]:
         return self._results(read, self._family.writes_lse)

@@ -3,8 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
-from operator import call
-from types import NoneType
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from tuner.backends.arguments import Arguments, View
 from tuner.backends.backend import Backend
 from tuner.backends.compiler import Binary
+from tuner.backends.launcher import allocating
 from tuner.backends.plan import Plan
 from tuner.core.config import Config
 from tuner.core.dtypes import DType
@@ -66,10 +65,10 @@ class Kernel:
         conformed = self.conform(inputs)
         binding = self.bind(conformed)
         if conformed is inputs:
-            return binding
+            return binding.first_result
 
         def copy_first(*read: Tensor | None) -> Tensor:
-            result = binding(*self.conform(inputs.with_tensors(*read)).tensors)
+            result = binding.first_result(*self.conform(inputs.with_tensors(*read)).tensors)
             return binding.unpadded([result])[0]
 
         return copy_first
@@ -106,18 +105,15 @@ class Binding:
             _allocator(query.device, view.sizes, view.strides, torch_dtype(kernel.written[operand]))
             for operand, view in self.written.items()
         ]
-        self._new_workspace: Callable[[], Tensor | None] = NoneType  # which returns None
+        self._new_workspace: Callable[[], Tensor] | None = None
         if size := plan.workspace_bytes:
             self._new_workspace = _allocator(query.device, (size,), (1,), torch.uint8)
         pairs = zip(self.written, self._new_results, strict=True)
-        needed = [NoneType if operand.optional else new for operand, new in pairs]
-        self._new_needed: list[Callable[[], Any]] = [*needed, self._new_workspace]
-
-    def __call__(self, *read: Tensor | None) -> Tensor:
-        """The first result. Optional ones are not computed."""
-        written = [*map(call, self._new_needed)]
-        self._launch(self._stream(), *read, *written)
-        return written[0]
+        needed = [None if operand.optional else new for operand, new in pairs]
+        # Takes the tensors that are read. Optional results are not computed.
+        self.first_result: Attend = allocating(
+            self._launch, self._stream, [*needed, self._new_workspace]
+        )
 
     def all_results(self, *read: Tensor | None) -> list[Tensor]:
         results = [new() for new in self._new_results]
@@ -126,7 +122,7 @@ class Binding:
 
     def launch(self, *tensors: Tensor | None) -> None:
         """Takes the inputs and then a tensor for each of `written`; None for an unwanted one."""
-        self._launch(self._stream(), *tensors, self._new_workspace())
+        self._launch(self._stream(), *tensors, self._new_workspace and self._new_workspace())
 
     def unpadded(self, results: Iterable[Tensor]) -> list[Tensor]:
         """Views of the first results without the columns that round a row up."""
@@ -157,6 +153,8 @@ def _allocator(
     if device.type == "cpu":
         return functools.partial(direct._empty_strided_cpu, shape, strides, dtype)
     index, current, on_current = device.index, torch._C._cuda_getDevice, direct._empty_strided_cuda
+    if torch.cuda.device_count() == 1:  # which is then always the current one
+        return functools.partial(on_current, shape, strides, dtype)
 
     def allocate() -> Tensor:
         if current() == index:

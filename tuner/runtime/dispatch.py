@@ -13,6 +13,8 @@ from tuner.runtime.options import Options, Window, without_causal_bias
 from tuner.runtime.selection import Explanation, select
 from tuner.runtime.serving import serve
 
+_new_tuple = tuple.__new__  # a named tuple's own constructor would slow a warm call
+
 
 def attention(
     query: Tensor,
@@ -44,20 +46,17 @@ def attention(
         sinks: [heads], one more score for each head. It is not scaled, its value is 0, and it is
             part of the log-sum-exp.
     """
-    options = Options(
-        dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse, kernel
-    )
-    further = {} if sinks is None else {"sinks": sinks}
+    given = (dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse, kernel)
+    further = None if sinks is None else {"sinks": sinks}
     if is_compiling():
-        return traced(query, key, value, attn_mask, options, **further)
+        return traced(query, key, value, attn_mask, Options(*given), **further or {})
+    options = _new_tuple(Options, given)
     if any_autocast():
         attn_mask, options = without_causal_bias(attn_mask, options)
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
         with without_autocast():
-            return serve(query, key, value, attn_mask, options, False, **further)
-    if further:  # unpacking even an empty dictionary slows a call
-        return serve(query, key, value, attn_mask, options, False, **further)
-    return serve(query, key, value, attn_mask, options)
+            return serve(query, key, value, attn_mask, options, False, further)
+    return serve(query, key, value, attn_mask, options, False, further)
 
 
 def explain(

@@ -99,14 +99,16 @@ def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
     if copied and conformed.further.keys() <= _CONTIGUOUS and copied <= _CONTIGUOUS:
         return _casting_further(_kernel_route(kernel, conformed, return_lse), conformed)
     if not (copies or return_lse):
-        return binding.__call__
+        return binding.first_result
     padded = problem.v_head_dim != kernel.variant.v_head_dim
 
     def route(*tensors: Tensor | None) -> Result:
         if copies:
             named = dict(zip(names, tensors, strict=True))
             tensors = kernel.conform(Inputs.from_named(problem, named, scale)).tensors
-        output, *lse = binding.all_results(*tensors) if return_lse else [binding(*tensors)]
+        output, *lse = (
+            binding.all_results(*tensors) if return_lse else [binding.first_result(*tensors)]
+        )
         if padded:  # dense, so that the caller can view it
             output = output[..., : problem.v_head_dim].clone()
         return (output, lse[0]) if return_lse else output

@@ -1,6 +1,6 @@
 """Serves calls on real tensors. A warm call is one dictionary look-up and one launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from tuner.operations.inputs import Inputs
 from tuner.runtime import catalog, modes, pytorch, tally
 from tuner.runtime.call import Call, Result
 from tuner.runtime.catalog import routes
+from tuner.runtime.modes import function_mode
 from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.routes import Route, route_for, unpatched, with_strides
 from tuner.runtime.selection import Selection, select
@@ -25,35 +26,37 @@ def serve(
     mask: Tensor | None,
     options: Options,
     pytorch_layout: bool = False,
-    **further: Tensor,
+    further: Mapping[str, Tensor] | None = None,
 ) -> Any:
     """Autocast must be off. `further` is that of a `Call`.
 
     With `pytorch_layout` it stands in for PyTorch's attention, and the output has the strides that
     this would give it.
     """
-    tensors = (query, key, value, mask)
+    tensors: tuple[Any, ...] = (query, key, value, mask)
+    described_by: tuple[Any, ...] = (query, key, value, mask, options)
     if further:
-        tensors += tuple(further.values())  # type: ignore[assignment]
+        tensors += tuple(further.values())
+        described_by = (*tensors, options)
     try:
-        if modes.function_mode():  # it would be shown each attribute that is read, at 2 us apiece
+        if function_mode():  # it would be shown each attribute that is read, at 2 us apiece
             with modes.without_function_modes():
-                described = read_signature(*tensors, options)
+                described = read_signature(*described_by)
         else:
-            described = read_signature(*tensors, options)
+            described = read_signature(*described_by)
         # All that a route depends on. Of the gradients, only the mask's changes the kernel.
         signature: object = described and (
             described,
             is_grad_enabled() and _any_requires_grad(*tensors) and 1 + _any_requires_grad(mask),
             options,
             pytorch_layout,
-            *further,
+            tuple(further) if further else None,
         )
         route = routes.get(signature)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         signature = route = None  # a tensor is not dense, or an option cannot be hashed
     if route is None:
-        given = Call(query, key, value, mask, options, further)
+        given = Call(query, key, value, mask, options, further or {})
         return _first_call(given, pytorch_layout, signature)
     return route(*tensors)
 
@@ -65,7 +68,7 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     mask, options = without_causal_bias(given.mask, options)
     tensors = (given.query, given.key, given.value, mask)
     if options is not given.options and not options.tensors:
-        return serve(*tensors, options, pytorch_layout, **given.further)
+        return serve(*tensors, options, pytorch_layout, given.further)
     call = Call.parse(*tensors, options, **given.further)
     inputs = None if call.refusal() else call.inputs()
     selection = select(call, inputs)
