@@ -61,9 +61,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
         value: Tensor,
         attn_mask: Tensor | None = None,
         *options: Any,
+        sinks: Tensor | None = None,
         **keywords: Any,
     ) -> Any:
-        call = Call.parse(query, key, value, attn_mask, Options(*options, **keywords))
+        further = {} if sinks is None else {"sinks": sinks}
+        call = Call.parse(query, key, value, attn_mask, Options(*options, **keywords), **further)
         self.problems.append(call.inputs().problem)
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
         return (output, output[..., 0].float()) if call.options.return_lse else output

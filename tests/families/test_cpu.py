@@ -78,7 +78,6 @@ class Program(CpuBackend):
         source = Path(__file__).with_name("cpu_program.cpp")
         warnings = ("-Wall", "-Wextra", "-Werror")
         subprocess.run([*self.compiler, *flags, *warnings, source, "-o", self.path], check=True)
-        self.variant = variant
         return Kernel(self, FAMILY, variant, config, Binary(self.path.read_bytes(), Resources()))
 
     def load(self, code):
@@ -86,10 +85,11 @@ class Program(CpuBackend):
 
     def prepare(self, module, plan, arguments):
         header = arguments.pack() + struct.pack("i", plan.launches[0].threads)
-        sizes = self._tensor_bytes(arguments)
+        sizes = [reached_bytes(view) for view in arguments.views.values()]
 
-        def launch(query, key, value, output, mask, lse, workspace, stream):
-            pairs = zip((query, key, value, mask, output, lse), sizes, strict=True)
+        def launch(_stream, *tensors):
+            *read, output, lse, _workspace = (0 if t is None else t.data_ptr() for t in tensors)
+            pairs = zip((*read, output, lse), sizes[:-1], strict=True)
             buffers = [ctypes.string_at(at, size) if at else b"" for at, size in pairs]
             request = header + b"".join(struct.pack("q", len(b)) + b for b in buffers)
             answer = subprocess.check_output([*self.runner, self.path], input=request)
@@ -98,22 +98,13 @@ class Program(CpuBackend):
 
         return launch
 
-    def _tensor_bytes(self, arguments):
-        problem, variant = arguments.problem, self.variant
-        queries = (problem.batch, problem.heads, problem.q_len)
-        keys = (problem.batch, problem.kv_heads, problem.kv_len)
 
-        def span(sizes, strides):
-            return sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-
-        return (
-            (span(queries, arguments.query) + variant.head_dim) * variant.element_bytes,
-            (span(keys, arguments.key) + variant.head_dim) * variant.element_bytes,
-            (span(keys, arguments.value) + variant.v_head_dim) * variant.element_bytes,
-            (span((*queries, problem.kv_len), arguments.mask) + 1) * variant.mask_bytes,
-            (span(queries, arguments.output) + variant.v_head_dim) * variant.element_bytes,
-            math.prod(queries) * 4,
-        )
+def reached_bytes(view):
+    """From a tensor's first element to the end of its last."""
+    if view is None:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(view.sizes, view.strides, strict=True))
+    return (last + 1) * view.element_bytes
 
 
 def require_programs(*names, packages):

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.devices import H100
 from tests.jobs.broken import SHAPE, Broken
 from tuner.backends import open_backend
 from tuner.core.config import Config
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
+from tuner.measuring import probes
 from tuner.measuring.subject import AttentionSubject
 from tuner.measuring.supervisor import Supervisor
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S, AnchoredTimer, Meter
@@ -85,3 +87,10 @@ def test_screening_ranks_by_ratios_when_the_device_slows_down():
     times = [screened(time_us) for time_us in (100, *[104] * 6, 98)]
     assert next(slowdown) > 1.2
     assert times[-1] / times[0] == pytest.approx(0.98, abs=0.005)
+
+
+def test_a_heavy_problem_gets_long_samples_whatever_the_driver_says(monkeypatch):
+    monkeypatch.setattr(probes, "_throttles", lambda backend: [])
+    gpu = SimpleNamespace(device=H100)
+    assert [probes.may_be_power_limited(gpu, us) for us in (5.0, 400.0)] == [False, True]
+    assert not probes.may_be_power_limited(open_backend("cpu"), 400.0)

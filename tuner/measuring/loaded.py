@@ -80,12 +80,14 @@ class LoadedProblem:
             if (kernel.bind(self.inputs) if kernel.fused else kernel.has_features_of(problem))
         }
         self._anchored = AnchoredTimer()
-        best_us = expected_us(problem, ceilings.flops_per_second, ceilings.bytes_per_second)
-        calls = min(_GRAPH_US / best_us, _MOST_GRAPH_CALLS) if self.inputs.query.is_cuda else 1
+        self.least_us = expected_us(problem, ceilings.flops_per_second, ceilings.bytes_per_second)
+        calls = (
+            min(_GRAPH_US / self.least_us, _MOST_GRAPH_CALLS) if self.inputs.query.is_cuda else 1
+        )
         self._passes = max(1, round(calls / len(self._rotation.sets)))
         # A slow set-up means a slow or overloaded machine, where kernels get longer deadlines.
         patience_s = max(_LEAST_PATIENCE_S, min(2 * (time.monotonic() - start), 60))
-        self._watchdog = Watchdog(patience_s + 2e-6 * _SLOWEST_KERNEL * best_us)
+        self._watchdog = Watchdog(patience_s + 2e-6 * _SLOWEST_KERNEL * self.least_us)
 
     def trial(self, built: Built) -> Outcome:
         outcome = self._check_outside(built) if _is_outside(built) else self._check_kernel(built)

@@ -11,6 +11,7 @@ from tuner.backends.backend import Backend, Timer
 from tuner.operations.inputs import TORCH_DTYPES
 from tuner.store.hindrances import Hindrance
 
+_HEAVY_US = 25.0
 _PROBE_US = 10_000  # several of a GPU's time slices, so that another process's turn shows
 _COPY_BYTES = 2**28  # far beyond any last-level cache but the largest servers'
 _LARGEST_MATRIX = 4096
@@ -108,10 +109,16 @@ def hindrances(backend: Backend, usual_bytes_per_second: float) -> list[Hindranc
     return found
 
 
-def may_be_power_limited(backend: Backend) -> bool:
-    """Call it straight after timing. A GPU that cannot be asked is taken to be at its limit."""
+def may_be_power_limited(backend: Backend, least_us: float) -> bool:
+    """Call it straight after timing a problem that no kernel does in less than `least_us`.
+
+    A GPU that cannot be asked is taken to be at its limit. So is one with a heavy problem, since
+    the driver's answer is that of one moment, and short samples can stay just under the limit.
+    """
     if backend.device.vendor == "cpu":
         return False
+    if least_us >= _HEAVY_US:
+        return True
     throttles = _throttles(backend)
     return throttles is None or Hindrance.POWER_LIMIT in throttles
 

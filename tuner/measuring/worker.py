@@ -114,7 +114,8 @@ class Worker:
         return probes.hindrances(self._backend, ceilings.bytes_per_second)
 
     def may_be_power_limited(self) -> bool:
-        return probes.may_be_power_limited(self._backend)
+        assert self._loaded
+        return probes.may_be_power_limited(self._backend, self._loaded.least_us)
 
     @functools.cached_property
     def _copy_speed(self) -> float:
