@@ -75,7 +75,7 @@ class Family(ABC):
 
     def size_refusal(self, problem: Problem, config: Config, device: Device) -> str | None:
         """Why this config does not serve this problem. A built-in config serves every size."""
-        if problem.deterministic and not self.repeats_exactly(config):
+        if self._breaks_determinism(problem, config):
             return "it adds in no fixed order, and the same bits on every run were asked for"
         return None
 
@@ -165,8 +165,11 @@ class Family(ABC):
         return sorted(self.configs(problem, variant, device), key=steps_away)[:1]
 
     def _fits(self, problem: Problem, variant: Variant, config: Config, device: Device) -> bool:
-        unordered = problem.deterministic and not self.repeats_exactly(config)
-        return not (unordered or self.config_refusal(variant, config, device))
+        varies = self._breaks_determinism(problem, config)
+        return not (varies or self.config_refusal(variant, config, device))
+
+    def _breaks_determinism(self, problem: Problem, config: Config) -> bool:
+        return problem.deterministic and not self.repeats_exactly(config)
 
 
 @functools.lru_cache(maxsize=4096)  # the runtime asks again at each new length

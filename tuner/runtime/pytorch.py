@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from tuner.core.config import Config
+from tuner.core.problem import Problem
 from tuner.jit.kernel import Attend
 from tuner.operations import operation_of
 from tuner.operations.forward import FORWARD
@@ -54,9 +55,7 @@ def tuned(call: Call, inputs: Inputs, match: Match) -> Attend | None:
     growing = match.source != "exact" and problem.q_len < problem.kv_len
     if name == "cudnn" and growing and match.entry.own:
         return None
-    first, last = problem.band
-    plain_band = first <= 1 - problem.q_len and (last == 0 or last >= problem.kv_len - 1)
-    if plain_band or (kernel is FLASH and needs_flash(inputs)):
+    if _has_plain_band(problem) or (kernel is FLASH and needs_flash(inputs)):
         return kernel.bind(inputs)
     # A dense mask is affordable for each tuned size, but not for every size that is near one.
     if match.source != "exact" or (attend := kernel.bind(inputs)) is None:
@@ -74,13 +73,16 @@ def with_lse(back_end: str, inputs: Inputs) -> Callable[..., Any] | None:
     are left to our own forward kernels.
     """
     problem = inputs.problem
-    first, last = problem.band
-    plain_band = first <= 1 - problem.q_len and (last == 0 or last >= problem.kv_len - 1)
     kernel = FORWARD.baseline(PYTORCH.name, Config(backend=back_end))
-    if not plain_band or problem.mask != "none" or torch.version.hip or kernel is None:
+    if (
+        not _has_plain_band(problem)
+        or problem.mask != "none"
+        or torch.version.hip
+        or kernel is None
+    ):
         return None
     diagonal = cast(PyTorchForward, kernel).diagonal(problem, inputs.query.is_cuda)
-    if diagonal and last == 0:
+    if diagonal and problem.band[1] == 0:
         return None
     if (attend := fused(back_end, inputs, diagonal, results=slice(2))) is None:
         return None
@@ -108,6 +110,12 @@ def output_strides(call: Call) -> tuple[int, ...]:
     for dim in inner_first:
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
+
+
+def _has_plain_band(problem: Problem) -> bool:
+    """Whether the band hides nothing, or is causal with its diagonal at the top left."""
+    first, last = problem.band
+    return first <= 1 - problem.q_len and (last == 0 or last >= problem.kv_len - 1)
 
 
 def _choice(
