@@ -5,6 +5,24 @@
 
 constexpr int kCellKeys = 16;
 
+// A plane is the rows and keys of one batch entry and head. Those that share it have one number.
+DEVICE int mask_heads(const AttentionArgs& args) { return args.mask_strides.head ? args.heads : 1; }
+DEVICE int mask_plane(const AttentionArgs& args, int batch, int head) {
+  return (args.mask_strides.batch ? batch : 0) * mask_heads(args) +
+         (args.mask_strides.head ? head : 0);
+}
+
+// A bit for each of a cell's keys in one row.
+DEVICE unsigned cell_bits(const Words<4>& booleans) {
+  unsigned bits = 0;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const unsigned bytes = booleans.at[i];
+    const unsigned nonzero = ((bytes & 0x7f7f7f7f) + 0x7f7f7f7f | bytes) & 0x80808080;
+    bits |= nonzero * 0x00204081 >> 28 << 4 * i;
+  }
+  return bits;
+}
+
 // What some elements of a cell hold. Bit r of a set of rows is the row whose number is r modulo 32.
 struct CellFindings {
   bool visible = false;      // one is true, or above the lowest float
@@ -24,13 +42,15 @@ class MaskCell {
     return sequence_.rows_seeing_any(first_key_, last_key());
   }
 
-  DEVICE void read(RowRange rows, CellFindings& found) const {
+  // `bits` is one of the classes of common/mask_bits.h.
+  template <class Bits>
+  DEVICE void read(RowRange rows, CellFindings& found, const Bits& bits) const {
     if (last_key() - first_key_ + 1 == kCellKeys && mask_is_aligned(args_, 16)) {
-      read<kWordsInFlight / kWords>(rows, found, [&](const MaskElement* row) {
+      read<kWordsInFlight / kWords>(rows, found, bits, [&](const MaskElement* row) {
         return *reinterpret_cast<const Words<kWords>*>(row + first_key_);
       });
     } else {
-      read<sizeof(MaskElement) == 4 ? 1 : 2>(rows, found,
+      read<sizeof(MaskElement) == 4 ? 1 : 2>(rows, found, bits,
                                              [&](const MaskElement* row) { return gathered(row); });
     }
   }
@@ -48,15 +68,18 @@ class MaskCell {
 
   DEVICE int last_key() const { return lesser(first_key_ + kCellKeys, sequence_.kv_len) - 1; }
 
-  template <int kRowsInFlight, class Load>
-  DEVICE void read(RowRange rows, CellFindings& found, Load load) const {
+  template <int kRowsInFlight, class Bits, class Load>
+  DEVICE void read(RowRange rows, CellFindings& found, const Bits& bits, Load load) const {
     NO_UNROLL for (int first = rows.begin; first < rows.end; first += kRowsInFlight) {
       auto row = [&](int i) { return lesser(first + i, rows.end - 1); };
       Words<kWords> loaded[kRowsInFlight];
       UNROLL for (int i = 0; i < kRowsInFlight; ++i) {
         loaded[i] = load(mask_row(args_, sequence_, head_, row(i)));
       }
-      UNROLL for (int i = 0; i < kRowsInFlight; ++i) note(loaded[i], row(i), found);
+      UNROLL for (int i = 0; i < kRowsInFlight; ++i) {
+        note(loaded[i], row(i), found);
+        if constexpr (Bits::kIsKept) *bits.at(args_, row(i), first_key_) = cell_bits(loaded[i]);
+      }
     }
   }
 

@@ -73,7 +73,7 @@ KERNEL(kMergeWarps* kWarpSize, 1) tuner_hopper_merge(const __grid_constant__ Att
 KERNEL(1024, 1)
 tuner_hopper_mask_blocks(const __grid_constant__ AttentionArgs args, int offset, int teams,
                          int parts) {
-  summarise_mask(args, offset, teams, parts);
+  summarise_mask<KeptBits>(args, offset, teams, parts);
   if (gpu::block_x() == 0 && gpu::thread_index() == 0) dense_queue(args).value = 0;
 }
 #endif

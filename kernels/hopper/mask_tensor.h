@@ -3,7 +3,7 @@
 // An aligned mask is read in chunks of 16 bytes. With STAGED_MASK a warp copies its rows into
 // shared memory while Q K^T runs, which hides their latency and takes no registers. Booleans are
 // then kept as bits; read by the lanes that need them, their bytes would take as long as both
-// products.
+// products. With SKIP_BLOCKS the summary has made those bits already, of any boolean mask.
 #pragma once
 
 #include "common/mask.h"
@@ -12,9 +12,12 @@
 class MaskBlock {
  public:
   // Make this before Q K^T starts.
-  DEVICE MaskBlock(const AttentionArgs& args, const Tile& tile, int warp_row, int key, bool wanted)
+  DEVICE MaskBlock(const AttentionArgs& args, const Tile& tile, int warp_row, int key, bool wanted,
+                   const KeptBits& kept = {})
       : args_(args), tile_(tile), warp_row_(warp_row), key_(key), wanted_(wanted) {
-#if STAGES_MASK
+#if KEEPS_MASK_BITS
+    if (wanted) load_bits(kept);
+#elif STAGES_MASK
     if (!is_in_chunks()) return;
     UNROLL for (int i = 0; i < 2 * kRounds; ++i) {
       gpu::copy_async(staged(i / 2, i % 2), chunk(i / 2, i % 2), true);
@@ -29,12 +32,7 @@ class MaskBlock {
     if (STAGES_MASK) gpu::wait_for_copies<0>();
     if constexpr (MASK == MASK_BOOL) {
       UNROLL for (int round = 0; round < kRounds; ++round) {
-        bits_[round] = 0;
-        UNROLL for (int half = 0; half < 2; ++half) {
-          const Words<4> bytes = STAGES_MASK ? *staged(round, half) : *chunk(round, half);
-          UNROLL for (int i = 0; i < 4; ++i) bits_[round] |= nonzero(bytes.at[i])
-                                                             << (16 * half + 4 * i);
-        }
+        bits_[round] = own_bits(chunk_bits(round, 0) | chunk_bits(round, 1) << 16);
       }
     }
   }
@@ -69,13 +67,9 @@ class MaskBlock {
   static constexpr int kRounds =
       ceil_div(kMaskChunks, 4);  // the four lanes of a row share its chunks
 
-  // A bit for each of a word's four bytes.
-  DEVICE static unsigned nonzero(unsigned bytes) {
-    return (((bytes & 0x7f7f7f7f) + 0x7f7f7f7f | bytes) & 0x80808080) * 0x00204081 >> 28;
-  }
-
   DEVICE bool is_whole() const { return key_ + kKeys <= args_.kv_len; }
   DEVICE bool is_in_chunks() const {
+    if (KEEPS_MASK_BITS) return wanted_;
     return (MASK == MASK_BOOL || STAGES_MASK) && wanted_ && mask_is_aligned(args_, 16) &&
            (is_whole() || args_.kv_len % kChunkKeys == 0);
   }
@@ -86,7 +80,8 @@ class MaskBlock {
   }
 
   DEVICE static int chunk_number(int round) {
-    return lesser(4 * round + lane_index() % 4, kMaskChunks - 1);
+    const int number = 4 * round + lane_index() % 4;
+    return 4 * round + 3 < kMaskChunks ? number : lesser(number, kMaskChunks - 1);
   }
 
   // A row's last chunk stands in for those past its end, whose keys are hidden anyway.
@@ -106,13 +101,41 @@ class MaskBlock {
     return staged_row(lane_row(half)) + chunk_number(round);
   }
 
+  // A row that does not exist sees every key. It has no bits, and stray ones would sway the
+  // rounding of its warp's other rows.
+  DEVICE void load_bits(const MaskBits& kept) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const unsigned row = warp_row_ + lane_row(half);
+      const CellBits* cells = kept.at(args_, row, key_);
+      UNROLL for (int round = 0; round < kRounds; ++round) {
+        loaded_[round][half] = row < unsigned(args_.q_len) ? cells[chunk_number(round)] : 0xffff;
+      }
+    }
+  }
+
+  DEVICE unsigned chunk_bits(int round, int half) const {
+    if (KEEPS_MASK_BITS) return loaded_[round][half];
+    return cell_bits(STAGES_MASK ? *staged(round, half) : *chunk(round, half));
+  }
+
+  // The four lanes of a row each hold a chunk of both their rows, and trade for the bits of their
+  // own scores. Byte 2h + g then has row h's columns from 8g on, two for each chunk. Adjacent bits
+  // become predicates in one instruction.
+  DEVICE static unsigned own_bits(unsigned chunk) {
+    unsigned own = 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const unsigned theirs = gpu::shuffle(int(chunk), lane_index() / 4 * 4 + i);
+      own |= (theirs >> lane_column() & 0x03030303) << 2 * i;
+    }
+    return own;
+  }
+
   DEVICE void apply_bits(Scores& scores) const {
-    UNROLL for (int chunk = 0; chunk < kKeys / 16; ++chunk) {
-      const int holder = lane_index() / 4 * 4 + chunk % 4;
-      const unsigned bits = unsigned(gpu::shuffle(int(bits_[chunk / 4]), holder)) >> lane_column();
-      UNROLL for (int i = 0; i < 8; ++i) {
-        if (!(bits >> (16 * half_of(i) + column_of(i)) & 1))
-          scores[8 * chunk + i] = minus_infinity();
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      UNROLL for (int bit = 0; bit < 32; ++bit) {
+        const int chunk = 4 * round + bit % 8 / 2;
+        const int i = 8 * chunk + bit / 8 % 2 * 4 + bit / 16 * 2 + bit % 2;
+        if (i < kKeys / 2 && !(bits_[round] & 1u << bit)) scores[i] = minus_infinity();
       }
     }
   }
@@ -132,5 +155,5 @@ class MaskBlock {
   const Tile& tile_;
   const int warp_row_, key_;
   const bool wanted_;
-  unsigned bits_[kRounds];
+  unsigned loaded_[kRounds][2], bits_[kRounds];
 };

@@ -38,18 +38,18 @@ class Share {
 
   DEVICE void next_block() {
 #if SKIP_BLOCKS
-    block_key = uniform(tile().origin + visible().before(block_index()) * kKeys);
+    move_to(visible().before(block_.index));
 #else
     block_key -= kKeys;
 #endif
   }
 
   DEVICE MaskBlock mask_block(const AttentionArgs& args) const {
-    bool wanted = MASK != MASK_NONE && tile().reads_mask;
 #if SKIP_BLOCKS
-    wanted = wanted && visible().changes(block_index());
+    return {args, tile(), warp_row, block_key, block_.changes, visible().mask_bits};
+#else
+    return {args, tile(), warp_row, block_key, MASK != MASK_NONE && tile().reads_mask};
 #endif
-    return {args, tile(), warp_row, block_key, wanted};
   }
 
   // Turns the current block's products into scores, which may still lack Scoring::deferred_scale.
@@ -88,14 +88,20 @@ class Share {
  private:
 #if SKIP_BLOCKS
   DEVICE const VisibleBlocks& visible() const { return shared().visible[turn % kTileStages]; }
-  DEVICE int block_index() const { return unsigned(block_key - tile().origin) / kKeys; }
+
+  DEVICE void move_to(VisibleBlock block) {
+    block_ = {uniform(block.index), block.changes};
+    block_key = uniform(tile().origin) + block_.index * kKeys;
+  }
 
   // Every consumer takes all the blocks that the mask leaves to the tile.
   DEVICE void choose_blocks(const Tile& tile, KeyRange) {
     skipped_before = uniform(tile.blocks == 0 ? -1 : 0), skipped_after = 0;
-    block_key = uniform(tile.origin + visible().last * kKeys);
+    move_to(visible().last());
     final_key = uniform(tile.origin + visible().first * kKeys);
   }
+
+  VisibleBlock block_;
 #else
   // Rows that see nothing still take one block, which gives them their zeros.
   DEVICE void choose_blocks(const Tile& tile, KeyRange keys) {

@@ -4,15 +4,27 @@
 #include "common/mask_blocks.h"
 #include "hopper/tile.h"
 
-constexpr int kAfterAllBlocks = 1 << 30;
-constexpr int kSummaryOffset = 1;  // the workspace begins with the counter of dense_schedule.h
+// The workspace has the counter of dense_schedule.h, then any copy of the mask, then the summary.
+constexpr int kMaskBitsOffset = 1;
+#define KEEPS_MASK_BITS (SKIP_BLOCKS && MASK == MASK_BOOL)
+#if KEEPS_MASK_BITS
+using KeptBits = MaskBits;
+#else
+using KeptBits = NoMaskBits;
+#endif
+
+struct VisibleBlock {
+  int index;
+  bool changes;  // whether the mask must be read
+};
 
 // Two bits for each of a tile's first kMapped blocks. All later blocks count as visible and masked.
 class VisibleBlocks {
  public:
   // A whole warp calls this. It leaves in `tile.blocks` how many are visible, which is at least 1.
   DEVICE void find(const AttentionArgs& args, Tile& tile) {
-    const MaskBlocks summary(args, kSummaryOffset, tile.batch, tile.head);
+    const MaskBlocks summary(args, KeptBits::end(args, kMaskBitsOffset), tile.batch, tile.head);
+    mask_bits = KeptBits(args, kMaskBitsOffset, tile.batch, tile.head);
     int count = greater(tile.blocks - kMapped, 0), lowest = kMapped, highest = 0;
     int first_word = -kWarpSize;  // each lane keeps one of the summary's words, from this one on
     MaskWords words;
@@ -26,32 +38,37 @@ class VisibleBlocks {
       const int key = start + lane_index() * kKeys;
       const MaskWords own = cells_in(tile.keys.within({key, key + kKeys}), words, first_word);
       const unsigned visible = sm90a::ballot(own.visible);
-      visible_[index / kWarpSize] = visible;
-      unchanged_[index / kWarpSize] = visible & ~sm90a::ballot(own.changes);
+      words_[index / kWarpSize] = {visible, sm90a::ballot(own.changes && tile.reads_mask)};
       if (!visible) continue;
       count += sm90a::count_bits(visible);
       lowest = lesser(lowest, index + gpu::lowest_bit(visible));
       highest = index + sm90a::highest_bit(visible);
     }
-    last = tile.blocks > kMapped ? tile.blocks - 1 : highest;
-    first = lesser(lowest, int(last));
+    last_ = tile.blocks > kMapped ? tile.blocks - 1 : highest;
+    first = lesser(lowest, int(last_));
     tile.blocks = greater(count, 1);
   }
 
+  // A tile that the mask hides wholly takes one block, which the mask must then hide.
+  DEVICE VisibleBlock last() const {
+    if (last_ >= kMapped) return {last_, true};
+    const MaskWords word = words_[unsigned(last_) / kWarpSize];
+    return {last_, bool((word.changes | ~word.visible) >> unsigned(last_) % kWarpSize & 1)};
+  }
+
   // The nearest visible block before this one. There must be one.
-  DEVICE int before(int index) const {
-    if (index > kMapped) return lesser(index - 1, last);
-    unsigned word = unsigned(index - 1) / kWarpSize;
-    unsigned bits = visible_[word] & (2u << unsigned(index - 1) % kWarpSize) - 1;
-    while (!bits) bits = visible_[--word];
-    return word * kWarpSize + sm90a::highest_bit(bits);
+  DEVICE VisibleBlock before(int index) const {
+    if (index > kMapped) return {index - 1, true};
+    unsigned number = unsigned(index - 1) / kWarpSize;
+    MaskWords word = words_[number];
+    word.visible &= (2u << unsigned(index - 1) % kWarpSize) - 1;
+    while (!word.visible) word = words_[--number];
+    const int bit = sm90a::highest_bit(word.visible);
+    return {int(number) * kWarpSize + bit, bool(word.changes >> bit & 1)};
   }
 
-  DEVICE bool changes(unsigned index) const {
-    return index >= kMapped || !(unchanged_[index / kWarpSize] >> index % kWarpSize & 1);
-  }
-
-  int first, last;
+  KeptBits mask_bits;
+  int first;
 
  private:
   static constexpr int kMapped = 1024;
@@ -68,5 +85,6 @@ class VisibleBlocks {
     return found;
   }
 
-  unsigned visible_[kMapped / kWarpSize], unchanged_[kMapped / kWarpSize];
+  int last_;
+  MaskWords words_[kMapped / kWarpSize];  // here a bit is a block
 };

@@ -28,10 +28,11 @@ template <class Work>
 DEVICE unsigned for_each_block(Work work) {
   unsigned turn = 0;
   for_each_tile([&](const Tile& tile, unsigned tile_turn) {
-    int index = kAfterAllBlocks;
+    int index = 0;
     NO_UNROLL for (int remaining = tile.blocks - 1; remaining >= 0; --remaining, ++turn) {
 #if SKIP_BLOCKS
-      index = shared().visible[tile_turn % kTileStages].before(index);
+      const VisibleBlocks& visible = shared().visible[tile_turn % kTileStages];
+      index = (remaining == tile.blocks - 1 ? visible.last() : visible.before(index)).index;
 #else
       index = remaining;
 #endif

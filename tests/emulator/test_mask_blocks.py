@@ -16,7 +16,7 @@ from tuner.backends.arguments import Arguments, View
 from tuner.backends.compiler import Source
 from tuner.backends.plan import Launch, Plan
 from tuner.core.problem import Problem, ceil_div
-from tuner.families.mask_blocks import mask_summary
+from tuner.families.mask_blocks import mask_bits_bytes, mask_summary
 from tuner.jit.build import build
 from tuner.operations.forward import AttentionArgs
 from tuner.operations.inputs import kernel_strides
@@ -31,8 +31,8 @@ FLOATS = [dtype for dtype in KINDS if dtype != torch.bool]
 SPARE_BYTES = 40
 
 
-def summarised(mask, rows=32, multiprocessors=100, **band):
-    """Each tile's cells that are visible, those that change, and its totals."""
+def summarised(mask, rows=32, multiprocessors=100, with_bits=False, **band):
+    """Each tile's cells that are visible, those that change, and the mask as its bits have it."""
     dtype, kind, device = KINDS[mask.dtype]
     if mask.is_cuda:
         backend = open_backend(str(mask.device))
@@ -41,26 +41,31 @@ def summarised(mask, rows=32, multiprocessors=100, **band):
     device = backend.device
     batch, heads, q_len, kv_len = mask.shape
     problem = Problem(batch, heads, q_len, 8, kv_len=kv_len, mask="bool", **band)
+    if not mask.stride(2):
+        problem = replace(problem, mask_shape="bh1k")
     macros = (("DTYPE", dtype), ("MASK", kind), ("SOFTCAP", "0"))
     source = Source(Path(__file__).with_name("mask_blocks.cu"), macros, device.vendor, device.arch)
     module = backend.load(
         (build(source) if mask.is_cuda else toolchain.submit(source).result()).code
     )
-    summary = mask_summary("summarise", problem, device, SPARE_BYTES)
+    suffix = "_with_bits" * with_bits
+    summary = mask_summary(f"summarise{suffix}", problem, device, SPARE_BYTES)
+    end_bytes = summary.end_bytes + with_bits * mask_bits_bytes(problem)
     grid = (ceil_div(q_len, rows), heads, batch)
-    plan = Plan((summary.launch, Launch("read_back", 64, grid, integers=(summary.offset, rows))), 1)
+    read_back = Launch(f"read_back{suffix}", 64, grid, integers=(summary.offset, rows))
     view = View(mask.shape, kernel_strides(mask), mask.element_size())
-    views = {"mask": view, "output": None, "workspace": None}
-    launcher = backend.prepare(module, plan, Arguments(AttentionArgs, problem, 1.0, views))
-    workspace = torch.full((summary.end_bytes + 64,), 255, dtype=torch.uint8, device=mask.device)
-    first, mirrored = torch.zeros(2, *grid[::-1], 68, dtype=torch.int32, device=mask.device)
+    views = {"mask": view, "output": None, "lse": None, "workspace": None}
+    arguments = Arguments(AttentionArgs, problem, 1.0, views)
+    launcher = backend.prepare(module, Plan((summary.launch, read_back), 1), arguments)
+    workspace = torch.full((end_bytes + 64,), 255, dtype=torch.uint8, device=mask.device)
+    first, mirrored = torch.zeros(2, *grid[::-1], 64, dtype=torch.int32, device=mask.device)
+    copy = torch.zeros(mask.shape, device=mask.device)
     for output in (first, mirrored):
-        launcher(backend.stream(), mask, output, workspace)
+        launcher(backend.stream(), mask, output, copy, workspace)
     assert torch.equal(first, mirrored)
-    assert (workspace[:SPARE_BYTES] == 255).all() and (workspace[summary.end_bytes :] == 255).all()
-    first = first.cpu()
-    bits = first[..., 4:, None] >> torch.arange(32) & 1 == 1
-    return bits[..., ::2, :].flatten(-2), bits[..., 1::2, :].flatten(-2), first[..., :4]
+    assert (workspace[:SPARE_BYTES] == 255).all() and (workspace[end_bytes:] == 255).all()
+    bits = first.cpu()[..., None] >> torch.arange(32) & 1 == 1
+    return bits[..., ::2, :].flatten(-2), bits[..., 1::2, :].flatten(-2), copy.cpu() == 1
 
 
 def cells(elements, rows=32):
@@ -107,11 +112,24 @@ LAYOUTS = {
 def test_every_element_counts(dtype, layout, sizes, multiprocessors):
     seen = LAYOUTS[layout](scattered(*sizes))
     mask = LAYOUTS[layout](hiding(seen, dtype, lowest=layout != "shifted"))
-    visible, changes, totals = summarised(mask, multiprocessors=multiprocessors)
+    visible, changes, _ = summarised(mask, multiprocessors=multiprocessors)
     assert torch.equal(visible, cells(seen)) and torch.equal(changes, cells(~seen))
-    first, last = visible.byte().argmax(3), 1024 - visible.flip(3).byte().argmax(3)
-    expected = (visible.sum(3), (visible & changes).sum(3), 16 * first, 16 * last)
-    assert totals.tolist() == torch.stack(expected, 3).tolist()
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "one row"])
+@pytest.mark.parametrize("multiprocessors", [1, 100])
+def test_the_bits_are_the_mask(layout, multiprocessors):
+    seen = scattered(2, 2, 70, 1100)
+    seen = seen[:, :, :1].expand(seen.shape) if layout == "one row" else LAYOUTS[layout](seen)
+    visible, changes, copy = summarised(seen, multiprocessors=multiprocessors, with_bits=True)
+    assert torch.equal(visible, cells(seen)) and torch.equal(changes, cells(~seen))
+    assert torch.equal(copy, seen)
+
+
+def test_the_bits_cover_the_band():
+    seen, band = scattered(1, 1, 150, 640), {"causal": True, "align": "bottom_right"}
+    copy = summarised(seen, with_bits=True, window_left=70, **band)[2]
+    assert torch.equal(copy.tril(490).triu(420), seen.tril(490).triu(420))
 
 
 @pytest.mark.gpu
@@ -120,18 +138,17 @@ def test_every_element_counts_on_a_gpu(dtype):
     for layout, sizes in (("aligned", (2, 2, 2100, 4200)), ("shifted", (1, 1, 97, 9000))):
         seen = scattered(*sizes)
         mask = LAYOUTS[layout](hiding(seen, dtype, lowest=layout == "aligned").cuda())
-        visible, changes, totals = summarised(mask)
+        visible, changes, _ = summarised(mask)
         assert torch.equal(visible, cells(seen)) and torch.equal(changes, cells(~seen))
-        assert torch.equal(totals[..., 0], visible.sum(3))
+        if dtype == torch.bool:
+            assert torch.equal(summarised(mask, with_bits=True)[2], seen)
 
 
 def test_a_tile_gets_all_its_strips():
     seen = scattered(1, 1, 400, 600)
     seen[:, :, 192:384] = False
-    visible, changes, totals = summarised(seen, rows=192)
+    visible, changes, _ = summarised(seen, rows=192)
     assert torch.equal(visible, cells(seen, 192)) and torch.equal(changes, cells(~seen, 192))
-    assert totals[0, 0, :, 0].tolist() == [int(n.sum()) for n in cells(seen)[0, 0].split(6)]
-    assert totals[0, 0, 1].tolist() == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16])

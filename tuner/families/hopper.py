@@ -13,7 +13,7 @@ from tuner.families.divisor import divisor
 from tuner.families.family import Parameter
 from tuner.families.hopper_shape import Shape
 from tuner.families.limits import oversized_head, too_many_rows
-from tuner.families.mask_blocks import mask_summary
+from tuner.families.mask_blocks import mask_bits_bytes, mask_summary
 from tuner.families.warpgroups import PANEL_BYTES, consumers
 
 _SWITCH = (0, 1)
@@ -87,7 +87,8 @@ class Hopper(warpgroups.WarpgroupFamily):
             return hopper_ragged.plan(attend, problem, shape, device)
         if config["skip_blocks"]:
             summary = mask_summary("tuner_hopper_mask_blocks", problem, device, _COUNTER_BYTES)
-            return Plan((summary.launch, attend), summary.end_bytes)
+            bits_bytes = mask_bits_bytes(problem) if variant.mask == "bool" else 0
+            return Plan((summary.launch, attend), summary.end_bytes + bits_bytes)
         return Plan((attend,))
 
 

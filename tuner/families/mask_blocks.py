@@ -11,6 +11,8 @@ CELL_KEYS = 16
 WORD_KEYS = 32 * CELL_KEYS
 
 _UNIT_BYTES = 16
+_WORD_BYTES = 8
+_SECTOR_BYTES = 32
 _TEAM_THREADS = 32
 _RESIDENT_TEAMS = 32  # of a multiprocessor, and the most of a block
 _MOST_PARTS = 8
@@ -44,5 +46,12 @@ def mask_summary(entry: str, problem: Problem, device: Device, after_bytes: int 
         integers=(offset, teams, parts),
         overlap=device.sm >= 90,
     )
-    units = batch * heads * (strips + ceil_div(strips * words, 2))
-    return MaskSummary(launch, offset, (offset + units) * _UNIT_BYTES)
+    return MaskSummary(launch, offset, offset * _UNIT_BYTES + blocks * words * _WORD_BYTES)
+
+
+def mask_bits_bytes(problem: Problem) -> int:
+    """Of the copy of a boolean mask that kernels/common/mask_bits.h puts before the summary."""
+    batch, heads, rows, _ = problem.mask_sizes
+    return (
+        batch * heads * rows * round_up(ceil_div(problem.kv_len, 8), _SECTOR_BYTES) + _SECTOR_BYTES
+    )
