@@ -53,6 +53,9 @@ def calls() -> bool:
     leads, served = {}, 0
     for call, problem in zip(CALLS, problems, strict=True):
         rotation = Rotation(problem, BACKEND)
+        for inputs in rotation.sets if problem.mask == "bool" else ():
+            assert inputs.mask is not None
+            inputs.mask[..., 0] = True  # back ends differ on a row that sees no key
         first, options = rotation.sets[0], _options(problem)
         contenders = {"ours": functools.partial(tuner.attention, **options)}
         peers = {str(k.config["backend"]): k.bind(first) for k in FORWARD.baselines if k.fused}

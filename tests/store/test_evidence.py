@@ -91,6 +91,14 @@ def test_beyond_a_factor_of_four_the_nearest_must_agree(entries, ours):
     assert (evidence.favours_ours, evidence.lenders) == (ours, [])
 
 
+def test_other_head_sizes_speak_only_where_the_calls_own_say_too_little():
+    wider = lost("head_dim=128")
+    assert about("dtype=bf16", file(won(), wider)).favours_ours
+    assert not about("dtype=bf16", file(lost(), won("head_dim=128"))).favours_ours
+    assert not about("q_len=16384", file(won(), wider)).favours_ours
+    assert about("q_len=16384", file(won(), won("q_len=1024"), wider)).favours_ours
+
+
 def test_a_problem_has_one_voice_and_this_card_comes_before_a_relative():
     evidence = about("q_len=16384", file(won()), file(lost(), place=1))
     assert [match.entry.kernel for match in evidence.witnesses] == ["mma"]

@@ -133,6 +133,10 @@ def _ask(index: SizeIndex[_Traits, Match], problem: Problem, near: bool) -> Evid
     penalty = functools.partial(_penalty, _traits(problem), near)
     found = index.around(extents(problem), penalty, MAX_RATIO if near else math.inf)
     witnesses = tuple(match for _, match in itertools.islice(found, WITNESSES))
+    # Another head size is another kernel, ours and PyTorch's, so it speaks only for want of better.
+    alike = tuple(w for w in witnesses if may_lend(w.entry.problem, problem))
+    if alike and (evidence := Evidence(problem, alike, near)).suffices:
+        return evidence
     return Evidence(problem, witnesses, near) if witnesses else None
 
 
