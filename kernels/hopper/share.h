@@ -97,7 +97,7 @@ class Share {
   // Every consumer takes all the blocks that the mask leaves to the tile.
   DEVICE void choose_blocks(const Tile& tile, KeyRange) {
     skipped_before = uniform(tile.blocks == 0 ? -1 : 0), skipped_after = 0;
-    move_to(visible().last());
+    move_to(tile.blocks == 0 ? VisibleBlock{} : visible().last());  // the end has no summary
     final_key = uniform(tile.origin + visible().first * kKeys);
   }
 
