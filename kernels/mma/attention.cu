@@ -116,6 +116,14 @@ tuner_mma_merge_runs(const AttentionArgs args, unsigned heads, unsigned heads_mu
 DEVICE void attend_dense(const AttentionArgs& args, const Schedule& schedule) {
   Work work(args, schedule);
   if (work.batch >= unsigned(args.batch)) return;  // the last section may be short
+  // Following a summary slows the loop by a tenth, so a tile that it would not help has its own.
+  if (MASK_BLOCKS && MASK != MASK_NONE && schedule.summary >= 0) {
+    gpu::wait_for_previous_kernel();
+    if (Steps(args, schedule, work).finds_structure()) {
+      work.skips = true;
+      return attend(args, schedule, work, [] {});
+    }
+  }
   attend(args, schedule, work, [] {});
 }
 

@@ -164,15 +164,15 @@ class Pipeline {
       }
     }
     gpu::commit_copies();
-    if (!kSkipsBlocks && kSlice == kKeySlices - 1) keys_.advance(NBATCH_FA);
+    if (!steps_.skips() && kSlice == kKeySlices - 1) keys_.advance(NBATCH_FA);
     if (kSlice == kSlices - 1) finish_step();
   }
 
   DEVICE void finish_step() {
     const int key = end_key_ - keys_left_;
     const int distance =
-        kSkipsBlocks ? gpu::uniform(steps_.from(key + NBATCH_FA) - key) : NBATCH_FA;
-    if (kSkipsBlocks) keys_.advance(distance);
+        steps_.skips() ? gpu::uniform(steps_.from(key + NBATCH_FA) - key) : NBATCH_FA;
+    if (steps_.skips()) keys_.advance(distance);
     values_.advance(distance);
     keys_left_ -= distance;
     if (PAGED_KEYS) pages_.next_step();

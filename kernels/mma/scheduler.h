@@ -149,6 +149,7 @@ struct Work {
   Divisor group, page_size;
   const Piece* piece;  // of a ragged batch
   bool one_step;
+  bool skips = false;        // the steps follow the mask's summary; known when compiling
   int row_count, first_row;  // with PACK_HEADS these count the rows of all the group's heads
   unsigned batch, first_head, last_head;
   KeyRange seen;  // the block's share of the keys that the band leaves to its rows

@@ -56,8 +56,6 @@ static_assert(kKeyWidth % kColumnStep == 0 && kShareWidth % kColumnStep == 0);
 constexpr bool kValuesInKeys = LATENT_VALUES && kKeySlices == 1 && kValueDim <= kKeyDim;
 constexpr int kSlices = kKeySlices + (kValuesInKeys ? 0 : kValueSlices);  // copied in a step
 
-constexpr bool kSkipsBlocks = MASK_BLOCKS && MASK != MASK_NONE;  // see steps.h
-
 // The elements in 16 bytes, which is what a thread moves at a time.
 constexpr int kChunk = 16 / sizeof(Element);
 

@@ -11,9 +11,21 @@ class Steps {
   DEVICE Steps(const AttentionArgs& args, const Schedule& schedule, const Work& work)
       : args_(args), work_(work), summary_(schedule.summary) {}
 
+  DEVICE bool skips() const { return work_.skips; }
+
+  // Whether the mask hides any of the tile's cells, or leaves any unchanged.
+  DEVICE bool finds_structure() {
+    bool found = false;
+    NO_UNROLL for (int key = work_.keys.begin; key < work_.keys.end; key = held_end()) {
+      hold_words_from(unsigned(key) / kWordKeys);
+      found |= (MaskBlocks::cells_of(work_.keys, word()) & ~(words_.visible & words_.changes)) != 0;
+    }
+    return gpu::warp_any(found);
+  }
+
   // The first step from `key` on, or a key past the end. `key` must not fall between calls.
   DEVICE int from(int key) {
-    if (!kSkipsBlocks || key < visible_end_) return key;
+    if (!skips() || key < visible_end_) return key;
     while (key < work_.keys.end) {
       if (key + NBATCH_FA > held_end()) hold_words_from(unsigned(key) / kWordKeys);
       key = first_cell(words_.visible, key);
@@ -26,7 +38,7 @@ class Steps {
 
   // Of the step that `from` has just given.
   DEVICE bool is_masked(int key) {
-    if constexpr (!kSkipsBlocks) return MASK != MASK_NONE;
+    if (!skips()) return MASK != MASK_NONE;
     if (key >= alike_end_) {
       const int last_plain = first_cell(words_.changes, key) - NBATCH_FA;
       is_masked_ = key > last_plain;
@@ -48,8 +60,6 @@ class Steps {
 
   DEVICE void hold_words_from(int first_word) {
     first_word_ = first_word;
-    words_ = {~0u, ~0u};
-    if (summary_ < 0) return;
     const RowRange rows{int(work_.query(0).row), int(work_.nearest_query(TILE_Q - 1).row) + 1};
     const int heads = PACK_HEADS && args_.mask_strides.head ? work_.group.value : 1;
     words_ = {0, 0};
