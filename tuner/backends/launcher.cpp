@@ -254,8 +254,10 @@ py::object make_launcher(Fields... fields, std::string bytes, std::vector<size_t
       new Launcher{std::move(fields)..., Packed(bytes, offsets, fills)});
 }
 
-// A warm call: it takes the tensors that are read, allocates the others, and returns the first.
+// A warm call: it takes the tensors that are read, and allocates the results and then a workspace.
+// It returns the first result, or with kAll a list of them.
 struct Allocating {
+  template <bool kAll>
   static py::object call(Allocating& self, PyObject* const* read, size_t count) {
     constexpr size_t kMost = 16;
     if (std::max(count, self.allocators.size()) > kMost) throw py::type_error("too many tensors");
@@ -268,17 +270,21 @@ struct Allocating {
       *next++ = written[i].ptr();
     }
     result_of(PyObject_Vectorcall(self.launch.ptr(), values, next - values, nullptr));
-    return written[0];
+    if (!kAll) return written[0];
+    py::list results(self.allocators.size() - 1);
+    for (size_t i = 0; i + 1 < self.allocators.size(); ++i) results[i] = written[i];
+    return std::move(results);
   }
 
   py::object launch, stream;
   std::vector<py::object> allocators;  // None for a tensor that is left out
 };
 
+template <bool kAll>
 py::object make_allocating(py::object launch, py::object stream,
                            std::vector<py::object> allocators) {
   if (allocators.empty()) throw py::value_error("a call needs a result");
-  return as_function<Allocating, Allocating::call>(new Allocating{launch, stream, allocators});
+  return as_function<Allocating, Allocating::call<kAll>>(new Allocating{launch, stream, allocators});
 }
 
 py::object read_signature(SignatureReader& reader, PyObject* const* arguments, size_t count) {
@@ -377,6 +383,7 @@ PYBIND11_MODULE(launcher, module) {
   module.def("cpu_launcher", make_launcher<CpuLauncher, std::vector<std::pair<Address, int>>>,
              py::arg(), py::arg(), py::arg(), py::arg("fills") = std::vector<Fill>());
   module.def("bucket_reader", make_bucket_reader);
-  module.def("allocating", make_allocating);
+  module.def("allocating", make_allocating<false>);
+  module.def("allocating_all", make_allocating<true>);
   module.def("signature_reader", make_signature_reader);
 }

@@ -67,6 +67,12 @@ def allocating(
     allocators: Sequence[Callable[[], Any] | None],
     /,
 ) -> Callable[..., Any]: ...
+def allocating_all(
+    launch: Callable[..., None],
+    stream: Callable[[], int],
+    allocators: Sequence[Callable[[], Any] | None],
+    /,
+) -> Callable[..., list[Any]]: ...
 def signature_reader(
     types: tuple[type, ...], settings: tuple[Callable[[], object], ...], /
 ) -> Callable[..., bytes | None]: ...

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from tuner.backends.arguments import Arguments, View
 from tuner.backends.backend import Backend
 from tuner.backends.compiler import Binary
-from tuner.backends.launcher import allocating
+from tuner.backends.launcher import allocating, allocating_all
 from tuner.backends.plan import Plan
 from tuner.core.config import Config
 from tuner.core.dtypes import DType
@@ -102,24 +101,22 @@ class Binding:
         self._problem, self._stream = problem, kernel.backend.stream
         self._launch = kernel.backend.prepare(kernel.module, plan, arguments)
 
-        self._new_results = [
+        new_results = [
             _allocator(query.device, view.sizes, view.strides, torch_dtype(kernel.written[operand]))
             for operand, view in self.written.items()
         ]
         self._new_workspace: Callable[[], Tensor] | None = None
         if size := plan.workspace_bytes:
             self._new_workspace = _allocator(query.device, (size,), (1,), torch.uint8)
-        pairs = zip(self.written, self._new_results, strict=True)
+        pairs = zip(self.written, new_results, strict=True)
         needed = [None if operand.optional else new for operand, new in pairs]
         # Takes the tensors that are read. Optional results are not computed.
         self.first_result: Attend = allocating(
             self._launch, self._stream, [*needed, self._new_workspace]
         )
-
-    def all_results(self, *read: Tensor | None) -> list[Tensor]:
-        results = list(map(operator.call, self._new_results))
-        self._launch(self._stream(), *read, *results, self._new_workspace and self._new_workspace())
-        return results
+        self.all_results: Callable[..., list[Tensor]] = allocating_all(
+            self._launch, self._stream, [*new_results, self._new_workspace]
+        )
 
     def launch(self, *tensors: Tensor | None) -> None:
         """Takes the inputs and then a tensor for each of `written`; None for an unwanted one."""

@@ -21,12 +21,8 @@ _IS_ENABLED = {
 # PyTorch starts with the first order, and changes to the second by itself on some GPUs.
 _OWN_ORDERS = (("flash", "efficient", "math", "cudnn"), ("cudnn", "flash", "efficient", "math"))
 
-# All that PyTorch's choice depends on, apart from the call.
-SETTINGS = (
-    *_IS_ENABLED.values(),
-    torch._C._get_sdp_priority_order,
-    torch._C._get_deterministic_algorithms,
-)
+# All that PyTorch's choice depends on, apart from the call and deterministic mode.
+SETTINGS = (*_IS_ENABLED.values(), torch._C._get_sdp_priority_order)
 
 
 def enabled() -> list[str]:

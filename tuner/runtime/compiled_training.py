@@ -18,7 +18,7 @@ from tuner.runtime import compiled, modes, tally
 from tuner.runtime.call import Call, backward_problem
 from tuner.runtime.dropout import draw_seed
 from tuner.runtime.fallback import by_pytorch
-from tuner.runtime.gradients import Differentiable, Saved, further_of, gradients
+from tuner.runtime.gradients import Saved, differentiable, further_of, gradients
 from tuner.runtime.options import Options
 from tuner.runtime.routes import folding
 from tuner.runtime.selection import select, select_backward
@@ -41,7 +41,7 @@ def open_up(
         if call.lacks_seed:  # out here the compiler sees a random operator, and merges no two calls
             further = {**further, SEED: draw_seed(query.device)}
         names, folded = tuple(further), options._replace(enable_gqa=True, return_lse=True)
-        route = Differentiable(partial(_forward, folded, names), options, names, _by_operator)
+        route = differentiable(partial(_forward, folded, names), options, names, _by_operator)
         result = folding(route, call)(query, key, value, mask, *further.values())
         return compiled.as_described(result, query)
 

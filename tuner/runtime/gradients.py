@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from tuner.jit.kernel import Kernel
 from tuner.operations.forward import FORWARD
@@ -15,7 +16,7 @@ from tuner.runtime.call import Call, Result, backward_problem
 from tuner.runtime.fallback import by_pytorch
 from tuner.runtime.options import Options
 from tuner.runtime.selection import select_backward
-from tuner.runtime.signatures import read_signature
+from tuner.runtime.signatures import read_own_signature
 from tuner.runtime.tensors import as_leaf, is_plain
 
 # Takes a `Saved`, and gives the gradients of query, key and value, and of the mask if it has one.
@@ -23,6 +24,7 @@ _Backward = Callable[..., list[Tensor]]
 # The tensors of `_USUAL` and of `_OF_RESULTS`, and then the call's further ones.
 Saved = tuple[Any, ...]
 _Names = tuple[str, ...]  # of a call's further tensors
+_AnyBackward = Callable[[Saved, Options, _Names, bool], list[Tensor]]  # as `gradients`
 _USUAL = ("query", "key", "value", "mask")
 _OF_RESULTS = ("output", "lse", "output_gradient", "lse_gradient")
 
@@ -39,7 +41,7 @@ def gradients(
     It reads the tensors' layouts anew, since a hook may have stored and restored them in another.
     """
     try:
-        described = read_signature(*saved)
+        described = read_own_signature(*saved)
     except (BufferError, RuntimeError, ValueError):
         described = None  # a tensor is not dense, or there are too many
     signature = described and ("backward", described, options, names, mask_gradient, compiled)
@@ -50,25 +52,27 @@ def gradients(
     return route(*saved)
 
 
-@dataclass(frozen=True)
-class Differentiable:
-    """A route for four-dimensional tensors, made of one for each pass."""
-
-    forward: Callable[..., Any]  # gives the output and the log-sum-exp
+@dataclass(frozen=True, slots=True)
+class _Passes:
+    forward: Callable[..., Sequence[Tensor]]
+    backward: _AnyBackward
     options: Options
     names: _Names
-    backward: Callable[[Saved, Options, _Names, bool], list[Tensor]] = gradients
 
-    def __call__(self, *tensors: Tensor | None) -> Result:
-        if not self.names:
-            return _apply(self, *tensors)
-        output, lse = _apply(self, *tensors)
-        return (output, lse) if self.options.return_lse else output
+
+def differentiable(
+    forward: Callable[..., Any], options: Options, names: _Names, backward: _AnyBackward = gradients
+) -> Callable[..., Result]:
+    """A route for four-dimensional tensors. `forward` gives the output and the log-sum-exp."""
+    route = partial(_apply, _Passes(forward, backward, options, names))
+    if options.return_lse or not names:
+        return route
+    return lambda *tensors: route(*tensors)[0]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Differentiable, *tensors: Tensor | None) -> Result:
+    def forward(ctx: Any, passes: _Passes, *tensors: Tensor | None) -> Result:
         ctx.passes = passes
         output, lse = passes.forward(*tensors)
         ctx.save_for_backward(output, lse, *tensors)
@@ -83,18 +87,22 @@ class _Attention(torch.autograd.Function):
         (output, lse, query, key, value, mask, *further), passes = ctx.saved_tensors, ctx.passes
         d_output = torch.zeros_like(output) if d_output is None else d_output
         saved = (query, key, value, mask, output, lse, d_output, d_lse, *further)
-        options, names, needed = passes.options, passes.names, ctx.needs_input_grad[1:]
+        options, names, needed = passes.options, passes.names, ctx.needs_input_grad
         # No kernel has a derivative of its own, which `create_graph` asks for.
-        backward = _recomputed if torch.is_grad_enabled() else passes.backward
-        found = backward(saved, options, names, needed[3])
-        of_all = [None, *found[:3], found[3] if needed[3] else None]  # autograd drops unneeded ones
-        for n, name in enumerate(names, 4):
-            of_all.append(_of_further(saved, options, names, name) if needed[n] else None)
+        backward = _recomputed if is_grad_enabled() else passes.backward
+        found = backward(saved, options, names, needed[4])
+        # Autograd drops those of query, key and value that it does not need.
+        of_all = [None, *found] if needed[4] else [None, *found, None]
+        for name in names:
+            is_needed = needed[len(of_all)]
+            of_all.append(_of_further(saved, options, names, name) if is_needed else None)
         return tuple(of_all)
 
 
 # `Function.apply` wraps this in Python that only function transforms need, and none gets here.
 _apply: Callable[..., Any] = super(torch.autograd.Function, _Attention).apply
+# The engine calls the node's `apply`, which would look for `backward` anew in Python each time.
+_Attention._backward_cls.apply = _Attention.backward
 
 
 def _of_further(saved: Saved, options: Options, names: _Names, name: str) -> Tensor:
@@ -168,7 +176,7 @@ def _by_autograd(
     """By PyTorch's unfused operators, which hold all the scores but have every derivative."""
     named = dict(zip(_USUAL, saved, strict=False)) | further_of(saved, names)
     of_results = [gradient for gradient in saved[6:8] if gradient is not None]
-    create_graph = torch.is_grad_enabled()
+    create_graph = is_grad_enabled()
 
     with torch.enable_grad(), modes.without_autocast():
         leaves = {name: as_leaf(named[name]) for name in wanted}

@@ -18,7 +18,7 @@ from tuner.runtime.dropout import draw_seed
 from tuner.runtime.errors import refusing_as_ours
 from tuner.runtime.explanation import Selection
 from tuner.runtime.fallback import by_pytorch, composite_kernel
-from tuner.runtime.gradients import Differentiable
+from tuner.runtime.gradients import differentiable
 from tuner.runtime.options import Options
 from tuner.runtime.tensors import is_plain
 
@@ -40,7 +40,9 @@ def route_for(call: Call, inputs: Inputs | None, selection: Selection) -> Route:
         _kernel_route(server, inputs, return_lse) if isinstance(server, Kernel) else server
     )
     if selection.differentiates:
-        route = Differentiable(route, options, tuple(inputs.further))
+        route = differentiable(route, options, tuple(inputs.further))
+    elif return_lse:
+        route = _as_tuple(route)
     if call.lacks_seed:
         route = _seeding(route, call.query.device)
     if not (inputs.query is call.query and inputs.key is call.key and inputs.value is call.value):
@@ -91,7 +93,12 @@ def _seeding(route: Route, device: torch.device) -> Route:
     return lambda *tensors: route(*tensors, draw_seed(device))
 
 
-def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
+def _as_tuple(route: Callable[..., Any]) -> Route:
+    return lambda *tensors: tuple(route(*tensors))
+
+
+def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Callable[..., Any]:
+    """With `return_lse` it gives a sequence of the two results."""
     problem, scale, names = inputs.problem, inputs.scale, tuple(inputs.named)
     conformed = kernel.conform(inputs)
     binding, copies = kernel.bind(conformed), conformed is not inputs
@@ -102,7 +109,7 @@ def _kernel_route(kernel: Kernel, inputs: Inputs, return_lse: bool) -> Route:
         return binding.first_result
     padded = problem.v_head_dim != kernel.variant.v_head_dim
     if not (copies or padded):
-        return lambda *tensors: tuple(binding.all_results(*tensors))
+        return binding.all_results
 
     def route(*tensors: Tensor | None) -> Result:
         if copies:
