@@ -47,15 +47,8 @@ class Arguments:
     varying: Mapping[str, tuple[int, str]] = field(default_factory=dict)
 
     @property
-    def packed_fills(self) -> list[launcher.Fill]:
-        places, found = list(self.views), []
-        for name, tensor, axis, item, factor, addend in self.fills:
-            is_stride = name.endswith("_strides")
-            offset = self.offset(name) + item * (8 if is_stride else 4)
-            found.append(
-                launcher.Fill(places.index(tensor), axis, offset, is_stride, factor, addend)
-            )
-        return found
+    def packed_fills(self) -> tuple[launcher.Fill, ...]:
+        return _packed_fills(self.struct, tuple(self.views), self.fills)
 
     @property
     def pointer_offsets(self) -> list[int]:
@@ -68,17 +61,40 @@ class Arguments:
         first, last = self.problem.band
         known = {"scale": self.scale, "band_first": first, "band_last": last}
         packed = self.struct()
-        for name, kind in struct_fields(self.struct):
-            if issubclass(kind, ctypes.Array):
-                tensor, _, part = name.rpartition("_")
-                if view := self.views.get(tensor):
-                    setattr(packed, name, tuple(getattr(view, part)[: kind._length_]))
-            elif kind is not ctypes.c_void_p:
-                value = known[name] if name in known else getattr(self.problem, name)
-                setattr(packed, name, value or 0)
+        for name, tensor, part, length in _arrays(self.struct):
+            if view := self.views.get(tensor):
+                setattr(packed, name, tuple(getattr(view, part)[:length]))
+        for name in _numbers(self.struct):
+            value = known[name] if name in known else getattr(self.problem, name)
+            setattr(packed, name, value or 0)
         return bytes(packed)
 
 
 @functools.cache
 def struct_fields(struct: Any) -> list[tuple[str, Any]]:
     return [pair for base in struct.__mro__ for pair in vars(base).get("_fields_", ())]
+
+
+@functools.cache
+def _arrays(struct: Any) -> list[tuple[str, str, str, int]]:
+    """The name of each, its tensor, whether it has "sizes" or "strides", and how many."""
+    arrays = [pair for pair in struct_fields(struct) if issubclass(pair[1], ctypes.Array)]
+    return [(name, *name.rpartition("_")[::2], kind._length_) for name, kind in arrays]
+
+
+@functools.cache
+def _numbers(struct: Any) -> list[str]:
+    others = (ctypes.Array, ctypes.c_void_p)
+    return [name for name, kind in struct_fields(struct) if not issubclass(kind, others)]
+
+
+@functools.lru_cache(maxsize=256)
+def _packed_fills(
+    struct: Any, places: tuple[str, ...], fills: tuple[Fill, ...]
+) -> tuple[launcher.Fill, ...]:
+    found = []
+    for name, tensor, axis, item, factor, addend in fills:
+        is_stride = name.endswith("_strides")
+        offset = getattr(struct, name).offset + item * (8 if is_stride else 4)
+        found.append(launcher.Fill(places.index(tensor), axis, offset, is_stride, factor, addend))
+    return tuple(found)

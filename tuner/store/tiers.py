@@ -6,6 +6,7 @@ gets the same bits and picks the same entry.
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -23,6 +24,7 @@ MAX_RATIO = 4.0  # how far each of a problem's `extents` may be from an entry's
 
 # An entry must equal a problem in every other field, those that are added later included.
 _MATCHED_LOOSELY = {*SIZES, *RAGGED_FIELDS, "causal", "align", "mask_shape", "layout"}
+_shared = operator.attrgetter(*(f.name for f in fields(Problem) if f.name not in _MATCHED_LOOSELY))
 
 _Pattern = tuple[str | None, ...]
 _Group = tuple[_Pattern, tuple[str, ...]]  # with the kernels of an entry's choices
@@ -89,8 +91,7 @@ def kind(problem: Problem) -> tuple[object, ...]:
     # A lone query at the last key sees every key, causal or not.
     at_bottom_right = problem.align == "bottom_right" or problem.ragged
     at_last_key = problem.q_len == 1 and (at_bottom_right or problem.kv_len == 1)
-    shared = (getattr(problem, f.name) for f in fields(problem) if f.name not in _MATCHED_LOOSELY)
-    return problem.causal and not at_last_key, batch_kind(problem), *shared
+    return problem.causal and not at_last_key, batch_kind(problem), *_shared(problem)
 
 
 def extents(problem: Problem) -> Sizes:

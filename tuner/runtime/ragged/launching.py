@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _increment_version
 
 from tuner.backends.arguments import Arguments, Fill, View
-from tuner.core.problem import Problem, round_up
+from tuner.core.problem import round_up
 from tuner.jit.kernel import Kernel, allocator, new_view
 from tuner.operations.inputs import ALIGNMENT_BYTES, kernel_strides, torch_dtype
 from tuner.operations.operands import Layout, Operand
@@ -111,43 +111,63 @@ def _prepare(
     kernel: Kernel, call: RaggedCall, read: Mapping[str, Any]
 ) -> tuple[Callable[..., None], Callable[[], Tensor] | None]:
     """The launcher, which takes `read`, the results and a workspace, and what allocates that."""
-    problem, operation = call.bucket, kernel.family.operation
-    operands = {operand.name: operand for operand in (*operation.read, *kernel.written)}
-    ranks = {name: tensor.ndim for name, tensor in read.items() if tensor is not None}
-    views: dict[str, View | None] = {}
-    fills, varying = list(_size_fills(problem)), {}
-    for name in (*read, *(operand.name for operand in kernel.written)):
-        operand, views[name] = operands[name], None
-        element = operand.element(kernel.variant)
-        if element and operand.layout is Layout.ROWS:
-            views[name] = new_view(operand, problem, element.bytes, heads_inside=True)
-            varying[name], axes = _row_axes(operand, problem)
-            fills += [Fill(f"{name}_strides", name, axis, item) for item, axis in axes.items()]
-        elif name in ranks and operand.layout is Layout.STRIDED:
-            first = 2 - ranks[name]  # a table broadcasts along the axes that it lacks
-            fills += [Fill(f"{name}_strides", name, a, first + a) for a in range(ranks[name])]
+    problem = call.bucket
+    ranks = tuple([(name, None if t is None else t.ndim) for name, t in read.items()])
+    fields = _fields(kernel, ranks, problem.page_size)
+    views: dict[str, View | None] = dict.fromkeys(fields.pointers)
+    for operand, element_bytes in fields.rows:
+        views[operand.name] = new_view(operand, problem, element_bytes, heads_inside=True)
     scale, plan = abs(float(call.scale)) or 1.0, kernel.plan(problem)
-    arguments = Arguments(operation.arguments, problem, scale, views | {"workspace": None})
-    arguments = replace(arguments, fills=tuple(fills), varying=varying)
+    struct = kernel.family.operation.arguments
+    arguments = Arguments(struct, problem, scale, views, fields.fills, fields.varying)
     new, size = allocator(call.tensors.query.device), plan.workspace_bytes
     workspace = partial(new, (size,), (1,), torch.uint8) if size else None
     return kernel.backend.prepare(kernel.module, plan, arguments), workspace
 
 
-def _size_fills(problem: Problem) -> Iterator[Fill]:
+@dataclass(frozen=True)
+class _Fields:
+    """What all the buckets of one kind of call have in common in the argument struct."""
+
+    pointers: tuple[str, ...]  # in the order that the launcher takes them
+    rows: tuple[tuple[Operand, int], ...]  # with the bytes of an element
+    fills: tuple[Fill, ...]
+    varying: Mapping[str, tuple[int, str]]  # as `Arguments` has it
+
+
+@lru_cache(maxsize=256)
+def _fields(kernel: Kernel, read: tuple[tuple[str, int | None], ...], page_size: int) -> _Fields:
+    """`read` has the name and the rank of each tensor that is read, or None if it is absent."""
+    operands = {o.name: o for o in (*kernel.family.operation.read, *kernel.written)}
+    ranks = dict(read) | dict.fromkeys(operand.name for operand in kernel.written)
+    rows, fills, varying = [], list(_size_fills(page_size)), {}
+    for name, rank in ranks.items():
+        operand = operands[name]
+        element = operand.element(kernel.variant)
+        if element and operand.layout is Layout.ROWS:
+            rows.append((operand, element.bytes))
+            varying[name], axes = _row_axes(operand, page_size)
+            fills += [Fill(f"{name}_strides", name, axis, item) for item, axis in axes.items()]
+        elif rank is not None and operand.layout is Layout.STRIDED:
+            first = 2 - rank  # a table broadcasts along the axes that it lacks
+            fills += [Fill(f"{name}_strides", name, axis, first + axis) for axis in range(rank)]
+    return _Fields((*ranks, "workspace"), tuple(rows), tuple(fills), varying)
+
+
+def _size_fills(page_size: int) -> Iterator[Fill]:
     yield Fill("tokens", "query", 0)
     yield Fill("batch", "query_offsets", 0, addend=-1)
-    yield Fill("kv_tokens", "key", 0, factor=problem.page_size or 1)
-    if problem.page_size:
+    yield Fill("kv_tokens", "key", 0, factor=page_size or 1)
+    if page_size:
         yield Fill("pages", "key", 0)
         yield from (Fill("page_table_sizes", "page_table", axis, axis) for axis in (0, 1))
 
 
-def _row_axes(operand: Operand, problem: Problem) -> tuple[tuple[int, str], dict[int, int]]:
+def _row_axes(operand: Operand, page_size: int) -> tuple[tuple[int, str], dict[int, int]]:
     """As `Arguments.varying` has it, and the caller's axis for each of the kernel's strides."""
     if "q_len" in operand.axes:
         return (2, "tokens"), {1: 1, 2: 0}
-    if problem.page_size:
+    if page_size:
         return (0, "pages"), {0: 0, 1: 2, 2: 1}
     return (2, "kv_tokens"), {1: 1, 2: 0}
 

@@ -1,12 +1,14 @@
 """Calls whose sizes round up to the same powers of two are a bucket, with one config and plan."""
 
+import functools
 import operator
+from collections import defaultdict
 from dataclasses import replace
 
 from tuner.core.device import Device
 from tuner.core.problem import Problem, next_power_of_two, round_up
 from tuner.runtime import catalog
-from tuner.store.tiers import kind
+from tuner.store.tiers import Tiers, kind
 
 _SIZES = ("batch", "tokens", "q_len", "kv_len", "kv_tokens")
 _fixed_sizes = operator.attrgetter("heads", "kv_heads", "page_size")
@@ -42,13 +44,25 @@ def without_spare_pages(problem: Problem) -> Problem:
 
 def tuned_in_bucket(problem: Problem, device: Device) -> Problem | None:
     """The problem at the sizes of the first entry that is of its kind and in its bucket."""
-    bucket, fixed = _rounded(problem), _fixed_sizes(problem)
-    for tuned in catalog.tuned_problems(device):
-        if tuned.ragged and _fixed_sizes(tuned) == fixed and _rounded(tuned) == bucket:
-            sized = replace(problem, **{name: getattr(tuned, name) for name in _SIZES})
-            if kind(sized) == kind(tuned):
-                return sized
+    for tuned in _by_bucket(catalog.tiers(device)).get(_bucket_sizes(problem), ()):
+        sized = replace(problem, **{name: getattr(tuned, name) for name in _SIZES})
+        if kind(sized) == kind(tuned):
+            return sized
     return None
+
+
+@functools.lru_cache(maxsize=8)  # a changed lookup file makes new tiers
+def _by_bucket(tiers: Tiers) -> dict[tuple[int, ...], list[Problem]]:
+    found = defaultdict(list)
+    for file in tiers.files:
+        for entry in file.lookup.entries:
+            if entry.problem.ragged:
+                found[_bucket_sizes(entry.problem)].append(entry.problem)
+    return found
+
+
+def _bucket_sizes(problem: Problem) -> tuple[int, ...]:
+    return *_fixed_sizes(problem), *_rounded(problem)
 
 
 def _rounded(problem: Problem) -> tuple[int, ...]:
