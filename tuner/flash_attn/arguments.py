@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tuner.core.errors import UsageError
-from tuner.runtime.modes import tracing
 
 DENSE = ("batch", "length", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")
@@ -48,11 +47,6 @@ def require_tables(x: Tensor, positions: int, **tables: Any) -> None:
         raise UsageError(f"{name} turns {2 * cos.shape[1]} columns, and a head has {x.shape[-1]}")
     if cos.shape[0] < positions:
         raise UsageError(f"{name} has {cos.shape[0]} positions, and {positions} may be needed")
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether the host can read its values without waiting for a device or upsetting a tracer."""
-    return tensor.is_cpu and not tracing()
 
 
 def score_options(

@@ -17,7 +17,6 @@ from tuner.flash_attn.arguments import (
     PACKED,
     PAGED,
     flash_lse,
-    is_readable,
     require_axes,
     require_indices,
     score_options,
@@ -26,6 +25,7 @@ from tuner.flash_attn.determinism import in_fixed_order
 from tuner.flash_attn.kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from tuner.runtime.dispatch import attend_dense
 from tuner.runtime.modes import needs_gradient
+from tuner.runtime.ragged.call import readable_length
 from tuner.runtime.varlen import attend_ragged
 
 
@@ -137,8 +137,8 @@ def flash_attn_varlen_func(
         attend_ragged,
         cu_seq_q=cu_seqlens_q,
         cu_seq_k=cu_seqlens_k if block_table is None else None,
-        max_q=_longest(max_seqlen_q, q.shape[0]),
-        max_k=_longest(max_seqlen_k, keys),
+        max_q=readable_length(max_seqlen_q, q.shape[0]),
+        max_k=readable_length(max_seqlen_k, keys),
         seqused_k=None if block_table is None else cu_seqlens_k.diff(),
         block_table=block_table,
         **score_options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes),
@@ -232,13 +232,6 @@ def _unstacked(name: str, stacked: Tensor, axes: tuple[str, ...]) -> tuple[Tenso
     """One tensor for each letter of the name."""
     require_axes((*axes[:-2], len(name), *axes[-2:]), **{name: stacked})
     return stacked.unbind(-3)
-
-
-def _longest(length: Any, bound: int) -> Any:
-    """Programs often pass `lengths.max()` as it is. It only guides the choice of kernel."""
-    if not isinstance(length, Tensor):
-        return length
-    return int(length) if is_readable(length) else bound
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:

@@ -11,13 +11,13 @@ from tuner.flash_attn.arguments import (
     DENSE,
     PAGED,
     flash_lse,
-    is_readable,
     require_axes,
     require_indices,
     require_tables,
     score_options,
 )
 from tuner.runtime.appending import Rotary, Step, append
+from tuner.runtime.modes import is_readable
 from tuner.runtime.varlen import attend_ragged
 
 

@@ -17,7 +17,7 @@ from tuner.operations.operands import Layout
 from tuner.operations.operation import present
 from tuner.runtime import fp8, modes
 from tuner.runtime.options import Options, without_causal_bias
-from tuner.runtime.problems import kernel_refusal, needs_float64, problem_fields
+from tuner.runtime.problems import backward_of, kernel_refusal, needs_float64, problem_fields
 from tuner.runtime.validation import broadcast_shape, require_table, require_tensors
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -219,14 +219,7 @@ def backward_problem(forward: Inputs, mask_gradient: bool) -> Problem:
         # An expanded mask is read as a broadcast one, but each element has a gradient of its own.
         scores = (problem.batch, problem.heads, problem.q_len, problem.kv_len)
         problem = replace(problem, mask_shape=_mask_shape(mask, scores, strides=(1, 1, 1, 1)))
-    ordered = torch.are_deterministic_algorithms_enabled()
-    return replace(
-        problem,
-        operation="backward",
-        mask_gradient=mask_gradient,
-        deterministic=ordered,
-        latent=False,
-    )
+    return backward_of(problem, mask_gradient)
 
 
 def _spread(name: str, tensor: Tensor, problem: Problem) -> Tensor:

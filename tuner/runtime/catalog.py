@@ -23,9 +23,23 @@ from tuner.store.tiers import LookupFile, Tiers, lookup_places, read_files
 MAX_ROUTES = 1024
 MAX_BUCKET_ROUTES = 8192  # a server comes back to each of several hundred, for each kind of layer
 
-# From a call's signature to what serves it. Only this module writes it.
-routes: OrderedDict[object, Callable[..., Any]] = OrderedDict()
-bucket_routes: OrderedDict[object, Callable[..., Any]] = OrderedDict()  # those of ragged calls
+
+class Routes(OrderedDict[object, Callable[..., Any]]):
+    """From a call's signature to what serves it. Only this module writes it."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+
+    def remember(self, signature: object, route: Callable[..., Any]) -> None:
+        with _lock:
+            self[signature] = route
+            if len(self) > self._most:
+                self.popitem(last=False)
+
+
+routes = Routes(MAX_ROUTES)
+bucket_routes = Routes(MAX_BUCKET_ROUTES)  # those of ragged calls
 
 _lock = forks.lock()
 _used: list[Path] = []
@@ -117,20 +131,6 @@ def files_key() -> str:
     """It changes whenever a lookup file does."""
     refresh()
     return cache_key(_stamps)
-
-
-def remember(signature: object, route: Callable[..., Any]) -> None:
-    with _lock:
-        routes[signature] = route
-        if len(routes) > MAX_ROUTES:
-            routes.popitem(last=False)
-
-
-def remember_bucket(signature: object, route: Callable[..., Any]) -> None:
-    with _lock:
-        bucket_routes[signature] = route
-        if len(bucket_routes) > MAX_BUCKET_ROUTES:
-            bucket_routes.popitem(last=False)
 
 
 def forget_routes() -> None:

@@ -48,7 +48,7 @@ def gradients(
     if (route := catalog.routes.get(signature)) is None:
         route, lasting = _route(saved, options, names, mask_gradient, compiled)
         if lasting and signature:
-            catalog.remember(signature, route)
+            catalog.routes.remember(signature, route)
     return route(*saved)
 
 

@@ -33,6 +33,11 @@ def tracing() -> bool:
     return torch.compiler.is_compiling() or transforming()
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the host can read its values without waiting for a device or upsetting a tracer."""
+    return tensor.is_cpu and not tracing()
+
+
 def building_graph() -> bool:
     """Whether the operators that run are kept, to be run again on other sizes."""
     return torch.compiler.is_compiling() or _jit_tracing()

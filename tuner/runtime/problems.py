@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tuner.core.problem import LATENT_DIMS, MAX_DROPOUT
+from tuner.core.problem import LATENT_DIMS, MAX_DROPOUT, Problem
 from tuner.operations.dropout import SEED
 from tuner.operations.forward import DESCALES
 from tuner.operations.inputs import TORCH_DTYPES
@@ -16,7 +18,7 @@ from tuner.runtime.tensors import is_plain
 
 _FLAGS = {"slopes": "alibi"}  # where a problem's flag has another name than its tensor
 _FLAGLESS = {SEED, *DESCALES, "query_offsets", "key_offsets", "key_counts", "page_table"}
-_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 # Kernels multiply and divide the scale, the cap and the scores by each other in fp32. Between this
 # factor and its reciprocal, those results stay far from both ends of that type's range.
 _MAX_FACTOR = 2.0**32
@@ -33,7 +35,7 @@ def kernel_refusal(tensors: list[Tensor], options: Options, scale: Any) -> str |
         return "the scale or the cap may need gradients, which the kernels do not compute"
     if query.device.type not in ("cpu", "cuda"):
         return f"no kernel runs on {query.device.type} tensors"
-    if fp8.output_dtype(query) not in _DTYPE_NAMES:
+    if fp8.output_dtype(query) not in DTYPE_NAMES:
         return f"the kernels compute in fp16, bf16 and fp32, not {query.dtype}"
     if fp8.is_fp8(query) and not (fp8.NAMES[query.dtype].startswith("e4m3") and scale > 0):
         return "the kernels take a query in FP8 only as e4m3, and with a scale above 0"
@@ -54,7 +56,7 @@ def problem_fields(
     """Those that dense and ragged calls have alike."""
     left, right = options.window or (None, None)
     return {
-        "dtype": _DTYPE_NAMES[fp8.output_dtype(query)],
+        "dtype": DTYPE_NAMES[fp8.output_dtype(query)],
         "kv_dtype": fp8.NAMES.get(key.dtype, "same"),
         "fp8_query": fp8.is_fp8(query),
         "latent": _is_latent(key, value),
@@ -65,6 +67,17 @@ def problem_fields(
         "dropout": options.dropout_p,
         **{_FLAGS.get(name, name): True for name in further if name not in _FLAGLESS},
     }
+
+
+def backward_of(problem: Problem, mask_gradient: bool = False) -> Problem:
+    ordered = torch.are_deterministic_algorithms_enabled()
+    return replace(
+        problem,
+        operation="backward",
+        mask_gradient=mask_gradient,
+        deterministic=ordered,
+        latent=False,
+    )
 
 
 def _is_latent(key: Tensor, value: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tuner.backends import open_backend
@@ -52,12 +52,16 @@ class Selector:
     def measured(self) -> Selection | None:
         matches = catalog.tiers(self._device).matches(self._problem, self._is_wanted)
         if first := next(matches, None):
-            return self._by_entries(itertools.chain([first], matches))
+            return self._by_entries(
+                itertools.chain([first], matches), self._tuned_kernel, provenance
+            )
         evidence = catalog.evidence(self._device).about(self._problem)
         ours = evidence and self._ours_by(evidence)
         # Entries that had such a mask, at such sizes, say more than those that had none.
         if self._call.compiled and not (evidence and ours and evidence.lenders):
-            ours = self._by_uncompiled_entries() or ours
+            uncompiled = uncompiled_matches(self._problem, self._device, self._is_wanted)
+            inferred = (replace(match, source=SOURCE) for match in uncompiled)
+            ours = self._by_entries(inferred, self._lent_or_default, _uncompiled_provenance) or ours
         return ours or (self._pytorchs_by(evidence) if evidence else None)
 
     def untuned(self) -> Selection | None:
@@ -84,33 +88,29 @@ class Selector:
             refusals.append(f"{family.name}: {kernel}")
         return Selection(lambda: _unserved(refusals))
 
-    def _by_entries(self, matches: Iterable[Match]) -> Selection | None:
+    def _by_entries(
+        self,
+        matches: Iterable[Match],
+        kernel_of: Callable[[Match, Choice], Kernel | None],
+        account_of: Callable[[Match], Account],
+    ) -> Selection | None:
+        """The first of their choices that can run."""
         for match in matches:
-            account = functools.partial(provenance, match)
+            account = functools.partial(account_of, match)
             for choice in (c for c in match.entry.choices if self._is_wanted(c.kernel)):
                 if not choice.candidate.library:
-                    if kernel := self._tuned_kernel(match, choice):
+                    if kernel := kernel_of(match, choice):
                         return Selection(account, kernel)
                 elif attend := pytorch.tuned(self._call, self._inputs, match):
                     return Selection(account, attend, choice.config.get("backend"))
         return None
 
-    def _by_uncompiled_entries(self) -> Selection | None:
+    def _lent_or_default(self, _match: Match, choice: Choice) -> Kernel | None:
         """Where a config has no room for the mask, its family's default serves."""
-        for match in uncompiled_matches(self._problem, self._device, self._is_wanted):
-            account, match = (
-                functools.partial(_uncompiled_provenance, match),
-                replace(match, source=SOURCE),
-            )
-            for choice in (c for c in match.entry.choices if self._is_wanted(c.kernel)):
-                if choice.candidate.library:
-                    if attend := pytorch.tuned(self._call, self._inputs, match):
-                        return Selection(account, attend, choice.config.get("backend"))
-                elif family := self._able_family(choice.kernel):
-                    kernel = self._lent_kernel(family, choice) or self._default_kernel(family)
-                    if isinstance(kernel, Kernel):
-                        return Selection(account, kernel)
-        return None
+        if (family := self._able_family(choice.kernel)) is None:
+            return None
+        kernel = self._lent_kernel(family, choice) or self._default_kernel(family)
+        return kernel if isinstance(kernel, Kernel) else None
 
     def _lent_kernel(self, family: Family, choice: Choice) -> Kernel | None:
         config = family.resolve(choice.config, self._problem, self._device, self._variant)

@@ -11,7 +11,7 @@ from torch._C import _any_requires_grad
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.operations.inputs import Inputs
-from tuner.runtime import catalog, fp8, modes, pytorch, tally
+from tuner.runtime import fp8, modes, pytorch, tally
 from tuner.runtime.call import Call, Result
 from tuner.runtime.catalog import routes
 from tuner.runtime.explanation import Selection
@@ -89,7 +89,7 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     if tally.watching:
         route = _counting(route, partial(tally.note, *served(call, inputs, selection)))
     if selection.lasting and constant and signature is not None:
-        catalog.remember(signature, route)
+        routes.remember(signature, route)
     return route(*tensors, *given.further.values())
 
 

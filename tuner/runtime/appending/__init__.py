@@ -38,7 +38,7 @@ def append(step: Step, rotary: Rotary = Rotary()) -> Appended:  # noqa: B008 - i
     backend, dtypes = open_backend(str(step.key.device)), kernel.dtypes_of(step)
     if dtypes is None or (module := _module(backend, dtypes)) is None:
         return by_operators(step, rotary)
-    catalog.remember(signature, route := kernel.bind(backend, module, step, rotary))
+    catalog.routes.remember(signature, route := kernel.bind(backend, module, step, rotary))
     return route(*step)
 
 

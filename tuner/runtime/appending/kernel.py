@@ -14,12 +14,11 @@ from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
 from tuner.core.paths import shipped
 from tuner.core.problem import Problem
-from tuner.operations.inputs import TORCH_DTYPES
 from tuner.runtime.appending.operators import by_operators
 from tuner.runtime.appending.step import Appended, Rotary, Step
+from tuner.runtime.problems import DTYPE_NAMES
 
 _THREADS = 128
-_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _STRIDES = {"k_cache": 4, "v_cache": 4, "key": 4, "value": 4, "query": 4, "turned_query": 4}
 _STRIDES |= {"table": 2, "lengths": 1, "cos": 2, "sin": 2}
 _SIZES = {"v_cache": 4, "key": 4, "query": 4, "table": 2, "cos": 2}
@@ -40,7 +39,7 @@ def dtypes_of(step: Step) -> Dtypes | None:
     """None if the kernel does not take these tensors."""
     rows = step.key.dtype
     (angles, *others) = {t.dtype for t in (step.cos, step.sin) if t is not None} or {rows}
-    if rows not in _NAMES or others or angles not in (rows, torch.float32):
+    if rows not in DTYPE_NAMES or others or angles not in (rows, torch.float32):
         return None
     if not step.table.dtype == step.lengths.dtype == torch.int32:
         return None
@@ -51,7 +50,7 @@ def dtypes_of(step: Step) -> Dtypes | None:
 
 def source(dtypes: Dtypes, device: Device) -> Source:
     macros = {
-        "DTYPE": f"DTYPE_{_NAMES[dtypes[0]].upper()}",
+        "DTYPE": f"DTYPE_{DTYPE_NAMES[dtypes[0]].upper()}",
         "FP32_ANGLES": str(int(dtypes[1] == torch.float32)),
     }
     path = shipped("kernels") / "append" / "append.cu"

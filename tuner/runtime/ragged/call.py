@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,7 +14,7 @@ from tuner.core.problem import MAX_SIZE, Problem, next_power_of_two
 from tuner.operations.forward import DESCALES
 from tuner.runtime import fp8, modes
 from tuner.runtime.options import Options
-from tuner.runtime.problems import kernel_refusal, problem_fields
+from tuner.runtime.problems import backward_of, kernel_refusal, problem_fields
 from tuner.runtime.ragged.sizes import largest_in_bucket
 from tuner.runtime.validation import require_table, require_tensors
 
@@ -143,10 +143,7 @@ class RaggedCall:
             page_size=page_size,
             **problem_fields(query, key, value, self.options, self.further),
         )
-        if not self.results:
-            return problem
-        ordered = torch.are_deterministic_algorithms_enabled()
-        return replace(problem, operation="backward", deterministic=ordered, latent=False)
+        return backward_of(problem) if self.results else problem
 
     @functools.cached_property
     def bucket(self) -> Problem:
@@ -253,10 +250,17 @@ class RaggedCall:
             raise UsageError("out= has no gradients; leave it out, or call under torch.no_grad()")
 
 
+def readable_length(length: Any, bound: int) -> Any:
+    """Programs often pass `lengths.max()` as it is. If the host cannot read that, it is `bound`."""
+    if not isinstance(length, Tensor):
+        return length
+    return int(length) if modes.is_readable(length) else bound
+
+
 def _longest(name: str, value: Any) -> int:
     """`max_q` or `max_k` as an int. One that the host would have to wait for is MAX_SIZE."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point():
-        return MAX_SIZE if modes.tracing() or not value.is_cpu else _longest(name, int(value))
+        value = readable_length(value, MAX_SIZE)
     if not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__") or isinstance(value, Tensor):
             raise UsageError(f"{name} must be a whole number, not {type(value).__name__}")

@@ -54,7 +54,15 @@ def serves(call: RaggedCall) -> bool:
 
 def forward(call: RaggedCall) -> Any:
     rows, keys = _offsets(call)
-    arguments = (*call.tensors[:3], rows, keys, *_longest(call), 0.0, call.options.is_causal, False)
+    arguments = (
+        *call.tensors[:3],
+        rows,
+        keys,
+        *_stated_lengths(call),
+        0.0,
+        call.options.is_causal,
+        False,
+    )
     output, lse, *_ = _aten._flash_attention_forward(*arguments, **_keywords(call))
     idle, overlong = _idle(rows, len(output)), _overlong(call, rows, keys)
     output = _finished(output, idle, overlong)
@@ -71,7 +79,7 @@ def backward(call: RaggedCall) -> list[Tensor]:
     state = lse.new_empty(2, dtype=torch.uint64)  # of dropout
     found = _aten._flash_attention_backward(
         *(d_output.contiguous(), *call.tensors[:3], output.contiguous(), lse, rows, keys),
-        *(*_longest(call), 0.0, call.options.is_causal, state, state),
+        *(*_stated_lengths(call), 0.0, call.options.is_causal, state, state),
         **_keywords(call),
     )
     idle = _idle(rows, len(output)), *[_idle(keys, len(call.tensors.key))] * 2
@@ -86,7 +94,7 @@ def _offsets(call: RaggedCall) -> list[Tensor]:
     return [inside, inside if is_same else keys.clamp(0, len(key)).cummax(0).values]
 
 
-def _longest(call: RaggedCall) -> tuple[int, int]:
+def _stated_lengths(call: RaggedCall) -> tuple[int, int]:
     # Told of one query, it takes every sequence to have exactly one. And it drops a bound of the
     # window that reaches past the longest keys, whatever the queries.
     q_len = max(min(call.max_q, len(call.tensors.query)), 2)
@@ -96,7 +104,7 @@ def _longest(call: RaggedCall) -> tuple[int, int]:
 
 def _keywords(call: RaggedCall) -> dict[str, Any]:
     window = call.options.window or (None, None)
-    return score_keywords(call.scale, call.options.is_causal, window, _longest(call)[1])
+    return score_keywords(call.scale, call.options.is_causal, window, _stated_lengths(call)[1])
 
 
 def _idle(offsets: Tensor, count: int) -> Tensor:
@@ -105,7 +113,7 @@ def _idle(offsets: Tensor, count: int) -> Tensor:
 
 
 def _overlong(call: RaggedCall, rows: Tensor, keys: Tensor) -> Tensor:
-    q_len, kv_len = _longest(call)
+    q_len, kv_len = _stated_lengths(call)
     return (rows.diff() > q_len).logical_or_(keys.diff() > kv_len).any()
 
 

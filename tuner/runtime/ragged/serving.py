@@ -11,7 +11,7 @@ from torch._C import _any_requires_grad
 from tuner.backends import open_backend
 from tuner.jit.kernel import Kernel
 from tuner.operations.inputs import Inputs
-from tuner.runtime import catalog, modes, tally
+from tuner.runtime import modes, tally
 from tuner.runtime.catalog import bucket_routes
 from tuner.runtime.errors import refusing_as_ours
 from tuner.runtime.explanation import Selection
@@ -70,7 +70,7 @@ def serve(
         return serve(tensors, out, int(call.max_q), int(call.max_k), call.options, defers)
     route, lasting = _forward_route(call, out, defers)
     if lasting and signature:
-        catalog.remember_bucket(signature, route)
+        bucket_routes.remember(signature, route)
     return route(tensors, out, call.max_q, call.max_k)
 
 
@@ -92,7 +92,7 @@ def serve_backward(
         call = RaggedCall(Tensors(*tensors), max_q, max_k, options.validated(), results)
         route, lasting = _backward_route(call, defers)
         if lasting and signature:
-            catalog.remember_bucket(signature, route)
+            bucket_routes.remember(signature, route)
     return route(tensors, results, max_q, max_k)
 
 
