@@ -54,15 +54,8 @@ def serves(call: RaggedCall) -> bool:
 
 def forward(call: RaggedCall) -> Any:
     rows, keys = _offsets(call)
-    arguments = (
-        *call.tensors[:3],
-        rows,
-        keys,
-        *_stated_lengths(call),
-        0.0,
-        call.options.is_causal,
-        False,
-    )
+    lengths = _stated_lengths(call)
+    arguments = (*call.tensors[:3], rows, keys, *lengths, 0.0, call.options.is_causal, False)
     output, lse, *_ = _aten._flash_attention_forward(*arguments, **_keywords(call))
     idle, overlong = _idle(rows, len(output)), _overlong(call, rows, keys)
     output = _finished(output, idle, overlong)
