@@ -458,3 +458,9 @@ def test_the_compiled_backward_operator_is_right_where_no_kernel_serves_it():
         )
     leaves = [tensor.requires_grad_() for tensor in tensors]
     assert_same(found, torch.autograd.grad(sdpa(*leaves), leaves, output))
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_the_output_and_the_lse_come_as_a_tuple(learns):
+    with torch.set_grad_enabled(learns):
+        assert type(ours(*learning(), return_lse=True)) is tuple

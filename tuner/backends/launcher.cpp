@@ -284,7 +284,8 @@ template <bool kAll>
 py::object make_allocating(py::object launch, py::object stream,
                            std::vector<py::object> allocators) {
   if (allocators.empty()) throw py::value_error("a call needs a result");
-  return as_function<Allocating, Allocating::call<kAll>>(new Allocating{launch, stream, allocators});
+  return as_function<Allocating, Allocating::call<kAll>>(
+      new Allocating{launch, stream, allocators});
 }
 
 py::object read_signature(SignatureReader& reader, PyObject* const* arguments, size_t count) {
