@@ -166,7 +166,7 @@ class Family(ABC):
 
     def _fits(self, problem: Problem, variant: Variant, config: Config, device: Device) -> bool:
         varies = self._breaks_determinism(problem, config)
-        return not (varies or self.config_refusal(variant, config, device))
+        return not (varies or _config_refusal(self, variant, config, device))
 
     def _breaks_determinism(self, problem: Problem, config: Config) -> bool:
         return problem.deterministic and not self.repeats_exactly(config)
@@ -179,6 +179,11 @@ def _resolved(
     config = family.complete(values)
     reason = family.value_refusal(config) or family.config_refusal(variant, config, device)
     return Refusal(reason, of_problem=False) if reason else config
+
+
+@functools.lru_cache(maxsize=4096)  # each new bucket or length asks about the same starts
+def _config_refusal(family: Family, variant: Variant, config: Config, device: Device) -> str | None:
+    return family.config_refusal(variant, config, device)
 
 
 def of_operation(families: Iterable[Family], problem: Problem) -> list[Family]:

@@ -7,7 +7,7 @@ from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.dtypes import FP8_DTYPES
 from tuner.core.paths import shipped
-from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, ceil_div
+from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div
 from tuner.families.divisor import divisor
 from tuner.families.family import Family, Parameter
 from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
@@ -16,7 +16,6 @@ from tuner.families.splits import choose_splits, with_merge
 _PADDING = 4  # floats after each row in shared memory
 _ROW_MASK_BYTES = 16
 _ROW_SLOPE_BYTES = 8
-_WIDEST_HEADS = (576, 512)  # of K and of V
 _BOOKKEEPING_REGISTERS = 24
 
 
@@ -44,7 +43,7 @@ class Simt(Family):
     def _refusal(self, problem: Problem, device: Device) -> str | None:
         if device.vendor == "cpu":
             return "simt runs on GPUs"
-        return too_many_rows(problem) or oversized_head(problem, *_WIDEST_HEADS)
+        return too_many_rows(problem) or oversized_head(problem, *LATENT_DIMS)
 
     def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         shape = _Shape(variant, config)
