@@ -25,9 +25,12 @@ class ScoreProduct {
     auto& ring = shared().query_ring;
     ring.await(tile_turn);
 #if Q_IN_REGISTERS
-    const int row = first_row_of(consumer_) + warp_index() % 4 * kWarpRows + lane_index() % 16;
+    // The assembler would keep these addresses for all tiles, and spill them beside a mask. It
+    // moves no shuffle out of a loop.
+    const int lane = MASK == MASK_NONE ? lane_index() : gpu::shuffle(lane_index(), lane_index());
+    const int row = first_row_of(consumer_) + warp_index() % 4 * kWarpRows + lane % 16;
     UNROLL for (int step = 0; step < kSteps; ++step) {
-      const int column = first_column() + column_at(step) + lane_index() / 16 * (kStepWidth / 2);
+      const int column = first_column() + column_at(step) + lane / 16 * (kStepWidth / 2);
       queries_[step] = gpu::load_matrices(shared().queries[ring.stage(tile_turn)].at(row, column));
     }
     gpu::sync_warp();  // one lane releases the buffer for all

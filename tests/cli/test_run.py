@@ -49,6 +49,18 @@ def test_a_script_runs_as_under_python_and_the_table_follows_its_threads(tmp_pat
     assert read_workload(shapes) == [parse_shape(f"{SHAPE},weight=2")]
 
 
+def test_the_script_stays_main_for_its_exit_handlers_and_for_spawned_workers(tmp_path):
+    script = """class Config: pass
+if __name__ == "__main__":
+    import atexit, multiprocessing, os, pickle
+    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Config()))).__name__))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply(isinstance, (Config(), Config)), os.path.isabs(__file__))
+    """
+    ended = run(tmp_path, script)
+    assert (ended.returncode, ended.stdout.split()) == (0, ["True", "True", "Config"])
+
+
 def test_a_failure_keeps_its_traceback_and_json_has_standard_output_to_itself(tmp_path):
     ended = run(tmp_path, "attend(); print('hello'); open('/no/such/file')", "--json")
     assert ended.returncode == 1

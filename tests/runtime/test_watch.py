@@ -90,6 +90,15 @@ def test_training_shows_both_passes_and_advises_both():
     assert [problem.operation for problem in advised(watch)] == ["forward", "backward"]
 
 
+def test_backward_problems_that_have_entries_of_their_own_read_differently():
+    tensors, bias = [tensor.requires_grad_() for tensor in qkv()], torch.zeros(2, 4, 19, 19)
+    with tuner.watch() as watch:
+        for mask in (bias, bias.clone().requires_grad_()):
+            tuner.attention(*tensors, mask)
+    titles = [row.problem for row in watch.rows if row.operation == "backward"]
+    assert titles == [f"b2 h4 q19 k19 d64 fp32 bias{end}" for end in ("", " mask_gradient")]
+
+
 def test_a_watch_keeps_no_tensor():
     tensors = qkv()
     query = weakref.ref(tensors[0])

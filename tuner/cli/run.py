@@ -4,8 +4,9 @@ import atexit
 import contextlib
 import functools
 import os
-import runpy
 import sys
+import types
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,7 +63,11 @@ def _run_as_main(script: str, arguments: tuple[str, ...], flash_attn: bool) -> N
 
         if not install():
             click.echo("flash_attn is installed, so --flash-attn changes nothing.", err=True)
-    runpy.run_path(script, run_name="__main__")
+    # `runpy` would take the module away at the script's last line, and its threads may yet pickle.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = path = str(Path(script).absolute())
+    main.__loader__ = SourceFileLoader("__main__", path)
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
 
 
 def _finish(blocks: contextlib.ExitStack, watch: "Watch", stdout: int | None, owner: int) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tuner.core.problem import Problem
 from tuner.runtime import tally
@@ -92,7 +92,7 @@ def watch() -> Iterator[Watch]:
 
 def _spanned(middle: Problem, problems: list[Problem]) -> str:
     """The words of `middle`, with the range of each size that differs among the problems."""
-    words = str(replace(middle, operation="forward")).split()
+    words = [word for word in str(middle).split() if word != middle.operation]
     if middle.ragged:
         return _ragged_spanned(" ".join(words), problems)
     for place, letter, name in ((0, "b", "batch"), (2, "q", "q_len"), (3, "k", "kv_len")):
