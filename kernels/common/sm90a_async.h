@@ -114,6 +114,13 @@ DEVICE void load_bytes(void* shared, const void* global, int bytes, const Barrie
       : "memory");
 }
 
+// As gpu::copy_async, but reads only the chunk's first `bytes`, and writes zeros for the rest.
+DEVICE void copy_bytes_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(gpu::shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
 // Adds floats to those in global memory, each atomically. It counts as a store for the waits below.
 DEVICE void add_floats(float* global, const void* shared, int bytes) {
   asm volatile(

@@ -139,11 +139,10 @@ class Consumer {
 
   // Waits for P V, but only after the softmax. The assembler moves a wgmma wait up as far as the
   // nearest branch, which would put it ahead of most exponentials and lose the overlap. The softmax
-  // of unscaled scores ends in a branch. For scaled scores, and after dropout, a second wait for
-  // values that have long arrived supplies one.
+  // ends in a branch. After dropout, a second wait for values that have long arrived supplies one.
   DEVICE void finish_values_after(Scores& scores) {
     sm90a::pin(scores);
-    if (kScaledScores || WITH_DROPOUT) pv_.await_values();
+    if (WITH_DROPOUT) pv_.await_values();
     pv_.finish(output_);
   }
 

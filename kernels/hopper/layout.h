@@ -45,8 +45,8 @@ struct Shared {
   Vector<float, 4> half_scores[kConsumers][kKeys / 8 / SHARE_SCORES][kWarpgroupThreads];
 #endif
 #if STAGES_MASK
-  Words<4> masks[kConsumerWarps][kWarpRows]
-                [kMaskChunks | 1];  // an odd pitch spreads rows over banks
+  // An odd pitch spreads the rows over the banks, and has room for a bias that is not aligned.
+  Words<4> masks[kConsumerWarps][kWarpRows][kMaskChunks | 1];
 #endif
 #if SKIP_BLOCKS
   VisibleBlocks visible[kTileStages];

@@ -51,6 +51,7 @@ DEVICE void schedule_tiles(const AttentionArgs& args, const Settings& settings) 
       const Sequence sequence = tile.sequence(args);
       tile.head_keys = sequence.keys_seen_by_any(0, sequence.q_len - 1);
       tile.reads_mask = MASK != MASK_NONE;
+      if (MASK != MASK_NONE) tile.mask_start = sequence.row_offset(args.mask_strides, tile.head, 0);
       tile.descales = Descales(args, tile.batch, tile.kv_head);
       if (is_padding_mask(args)) padding.apply(args, tile);
       choose_keys(args, settings, schedule, tile);

@@ -3,10 +3,11 @@
 
 #include "common/dropout.h"
 #include "hopper/layout.h"
-#include "hopper/mask_tensor.h"
-
-// Whether the scores reach the softmax already scaled. Otherwise it scales them in its exponent.
-constexpr bool kScaledScores = !Scoring::kDefersScale;
+#if MASK == MASK_BOOL
+#include "hopper/boolean_block.h"
+#else
+#include "hopper/bias_block.h"
+#endif
 
 // One consumer's 64 rows of a tile, and the blocks of keys that they see. Blocks are taken from the
 // last to the first.
@@ -46,18 +47,22 @@ class Share {
 
   DEVICE MaskBlock mask_block(const AttentionArgs& args) const {
 #if SKIP_BLOCKS
-    return {args, tile(), warp_row, block_key, block_.changes, visible().mask_bits};
+    return {{args, tile(), warp_row, block_key, block_.changes}, visible().mask_bits};
 #else
-    return {args, tile(), warp_row, block_key, MASK != MASK_NONE && tile().reads_mask};
+    return MaskRows(args, tile(), warp_row, block_key, MASK != MASK_NONE && tile().reads_mask);
 #endif
   }
 
   // Turns the current block's products into scores, which may still lack Scoring::deferred_scale.
   DEVICE void score(const AttentionArgs& args, const MaskBlock& mask, Scores& scores) const {
     const Scoring scoring(args, tile().descales);
+#if (MASK == MASK_BIAS || MASK == MASK_BIAS_FP32) && !SOFTCAP && !WITH_ALIBI
+    mask.apply(scores, scoring.factor());
+#else
     UNROLL for (int i = 0; i < kKeys / 2; ++i) scores[i] = scoring.deferred_score(scores[i]);
     if (WITH_ALIBI) slope(args, scores);
     mask.apply(scores);
+#endif
     if (seen_by_all_.covers({block_key, block_key + kKeys})) return;
     if (block_key + kKeys > seen_by_all_.end) {
       hide(args, scores, [](int column, KeyRange seen) { return column >= seen.end; });

@@ -105,11 +105,10 @@ class Softmax {
     return excess(gpu::from_bits(largest), half);
   }
 
-  // One FMA scales a score and takes the offset away. Where that would round too much, the maximum
-  // is subtracted first. Scaled scores always take that path, because a bias may be the most
-  // negative finite value.
+  // One FMA scales a score and takes the offset away. Where that would round too much, as under
+  // the lowest finite bias, the maximum is subtracted first.
   DEVICE void exponentiate(Scores& scores, bool large_offset) {
-    if (kScaledScores || gpu::warp_any(large_offset)) {
+    if (gpu::warp_any(large_offset)) {
       sum_powers(scores, [&](float score, int half) {
         return shifted((score - finite_maximum(half)) * to_log2());
       });
@@ -129,8 +128,7 @@ class Softmax {
 
   // How far a score lies above its row's maximum, in log2 units and with the shift.
   DEVICE float excess(float score, int half) const {
-    return kScaledScores ? shifted((score - maximum_[half]) * kLog2E)
-                         : gpu::fma(score, to_log2(), -offset_[half]);
+    return gpu::fma(score, to_log2(), -offset_[half]);
   }
 
   const AttentionArgs& args_;

@@ -72,7 +72,10 @@ struct Tile {
   Divisor group;
   Descales descales;
 
-  Sequence ragged;
+  union {
+    Sequence ragged;
+    long long mask_start;  // of a dense batch: where the head's rows begin in the mask
+  };
   int splits, split;  // a ragged tile's keys may be split, and this is then one of the parts
   int first_partial;  // where the partial results of its head begin
 };

@@ -71,7 +71,7 @@ class VisibleBlocks {
   int first;
 
  private:
-  static constexpr int kMapped = 1024;
+  static constexpr int kMapped = 31 * kWarpSize;  // with 32, Shared could take another KB
 
   // The cells that hold any of these keys, which span two words at most.
   DEVICE static MaskWords cells_in(KeyRange keys, MaskWords words, int first_word) {

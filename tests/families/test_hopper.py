@@ -58,6 +58,19 @@ def test_every_head_size_has_a_default(head_dim, q_len):
     assert HOPPER.starts(problem, problem.variant(), H100)
 
 
+def test_a_near_config_gives_way_only_where_its_tiles_are_far_emptier_than_they_were():
+    tuned = Problem(64, 16, 384, 64)
+    config = HOPPER.complete({"nthreads": 512, "nbatch_fa": 96})  # tiles of 192 rows
+
+    def threads(problem, won_on=tuned):
+        return HOPPER.refitted(config, won_on, problem, problem.variant(), H100)["nthreads"]
+
+    awkward = replace(tuned, q_len=256)
+    assert threads(awkward) == 640
+    assert threads(replace(tuned, q_len=1000)) == threads(replace(awkward, causal=True)) == 512
+    assert threads(awkward, won_on=awkward) == threads(awkward, replace(awkward, batch=128)) == 512
+
+
 def test_what_cannot_run_is_refused_before_compiling():
     assert "sm_90" in HOPPER.refusal(prefill(64), A100)
     assert "does not serve dtype=fp32" in HOPPER.refusal(prefill(64, dtype="fp32"), H100)

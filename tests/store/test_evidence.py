@@ -69,7 +69,6 @@ def test_one_entry_of_a_like_size_speaks_for_its_class(tuned, called, lends):
         ("", "sinks=true"),
         ("", "operation=backward"),
         ("", "q_len=1,kv_len=512"),
-        ("", "q_len=64"),
     ],
 )
 def test_an_entry_says_nothing_of_another_class(tuned, called):
@@ -89,6 +88,12 @@ def test_an_entry_says_nothing_of_another_class(tuned, called):
 def test_beyond_a_factor_of_four_the_nearest_must_agree(entries, ours):
     evidence = about("q_len=16384", file(*entries))
     assert (evidence.favours_ours, evidence.lenders) == (ours, [])
+
+
+def test_a_tile_of_queries_is_judged_by_fewer_and_more_but_not_the_reverse():
+    around = file(won("q_len=4,kv_len=512"), won())
+    assert about("q_len=26,kv_len=9000", around).favours_ours
+    assert about("q_len=16384", file(won("q_len=26"), won("q_len=64"))) is None
 
 
 def test_other_head_sizes_speak_only_where_the_calls_own_say_too_little():

@@ -90,6 +90,12 @@ class Family(ABC):
         """False where it is a poor guess, so that another family's default is tried first."""
         return True
 
+    def refitted(
+        self, config: Config, tuned: Problem, problem: Problem, variant: Variant, device: Device
+    ) -> Config:
+        """The config that won on `tuned`, or a start whose tiles fit `problem` far better."""
+        return config
+
     def target(self, device: Device) -> str:
         """The architecture to compile for."""
         return device.arch

@@ -18,6 +18,7 @@ from tuner.families.warpgroups import PANEL_BYTES, consumers
 
 _SWITCH = (0, 1)
 _COUNTER_BYTES = 16
+_REFIT_GAIN = 1.25  # about what a row costs more in the smallest tiles than in the largest
 _LEAST_GOOD_BOX_KEYS = 8  # smaller copies leave TMA too few bytes for each
 
 
@@ -67,6 +68,26 @@ class Hopper(warpgroups.WarpgroupFamily):
             return problem.q_len > 64
         rows = problem.q_len * problem.heads // problem.kv_heads
         return rows > 32 and problem.page_size % _LEAST_GOOD_BOX_KEYS == 0
+
+    def refitted(
+        self, config: Config, tuned: Problem, problem: Problem, variant: Variant, device: Device
+    ) -> Config:
+        # A band makes the partial tile the cheapest, and a ragged batch has lengths of its own.
+        if problem.ragged or problem.banded:
+            return config
+
+        def rows(of: Problem, with_config: Config) -> int:
+            return _busiest_rows(of, Shape(variant, with_config), device)
+
+        even_rows = problem.batch * problem.heads * problem.q_len / device.multiprocessors
+        if rows(problem, config) < _REFIT_GAIN * even_rows:
+            return config
+        for start in self.starts(problem, variant, device):
+            # What the start would have saved on the tuned problem was not enough for it to win.
+            in_vain = max(1.0, rows(tuned, config) / rows(tuned, start))
+            if rows(problem, config) >= _REFIT_GAIN * in_vain * rows(problem, start):
+                return start
+        return config
 
     def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         shape = Shape(variant, config)
@@ -125,6 +146,17 @@ def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
         yield not config["converters"], "converters are for FP8"
     if config["sum_steps"]:
         yield variant.fp8_query, "sum_steps is for FP8 products"
+
+
+def _busiest_rows(problem: Problem, shape: Shape, device: Device) -> int:
+    """The rows of all the tiles that the busiest multiprocessor gets, the empty ones included."""
+    packed, cluster = shape.packed_heads(problem), shape.config["cluster"]
+    tiles = (
+        problem.batch * problem.heads // packed * ceil_div(problem.q_len * packed, shape.tile_rows)
+    )
+    resident = shape.config["occupancy"]
+    waves = ceil_div(tiles * cluster, device.multiprocessors * resident)
+    return waves * resident * shape.block_rows
 
 
 def _main_launch(problem: Problem, shape: Shape, device: Device) -> Launch:

@@ -18,7 +18,7 @@ from tuner.families.mma_shape import TILE, Shape
 from tuner.families.splits import choose_splits, with_merge
 
 _MAX_GRID_Z = 65535
-_SUMMARY_SCORES = 2**20  # for each multiprocessor
+_SUMMARY_SCORES = 2**21  # for each multiprocessor
 _SWITCH = (False, True)
 
 

@@ -44,12 +44,19 @@ class Selector:
         self._backend = open_backend(str(inputs.query.device))
         self._device = self._backend.device
         self._passed_over: list[str] = []
+        self._is_refitted = False
 
     def best(self) -> Selection:
         why = "one of ours was asked for" if self._wanted else "PyTorch has no fused kernel for it"
         return self.measured() or self.untuned() or self.default(why)
 
     def measured(self) -> Selection | None:
+        selection = self._measured()
+        if selection and self._is_refitted:
+            return replace(selection, account=functools.partial(_refitted, selection.account))
+        return selection
+
+    def _measured(self) -> Selection | None:
         matches = catalog.tiers(self._device).matches(self._problem, self._is_wanted)
         if first := next(matches, None):
             return self._by_entries(
@@ -105,18 +112,18 @@ class Selector:
                     return Selection(account, attend, choice.config.get("backend"))
         return None
 
-    def _lent_or_default(self, _match: Match, choice: Choice) -> Kernel | None:
+    def _lent_or_default(self, match: Match, choice: Choice) -> Kernel | None:
         """Where a config has no room for the mask, its family's default serves."""
         if (family := self._able_family(choice.kernel)) is None:
             return None
-        kernel = self._lent_kernel(family, choice) or self._default_kernel(family)
+        kernel = self._lent_kernel(family, match, choice) or self._default_kernel(family)
         return kernel if isinstance(kernel, Kernel) else None
 
-    def _lent_kernel(self, family: Family, choice: Choice) -> Kernel | None:
+    def _lent_kernel(self, family: Family, match: Match, choice: Choice) -> Kernel | None:
         config = family.resolve(choice.config, self._problem, self._device, self._variant)
         if not isinstance(config, Config):  # one that needs bf16, say, is not lent to fp16
             return None
-        kernel = self._load(Recipe(family, self._variant, config, self._problem))
+        kernel = self._load_fitted(family, match, config)
         return kernel if isinstance(kernel, Kernel) else None
 
     def _ours_by(self, evidence: Evidence) -> Selection | None:
@@ -127,7 +134,7 @@ class Selector:
         for match in evidence.lenders:
             ours = match.entry.own or match.entry
             family = self._able_family(ours.kernel)
-            if family and (kernel := self._lent_kernel(family, ours)):
+            if family and (kernel := self._lent_kernel(family, match, ours)):
                 return Selection(functools.partial(_inference, evidence, match), kernel)
         winners = dict.fromkeys(match.entry.kernel for match in evidence.witnesses if wins)
         for family in likeliest_first(filter(None, map(self._able_family, winners)), self._problem):
@@ -210,7 +217,7 @@ class Selector:
                 return None
             config = family.resolve(choice.config, self._problem, self._device, self._variant)
             if isinstance(config, Config):
-                kernel = self._load(Recipe(family, self._variant, config, self._problem))
+                kernel = self._load_fitted(family, match, config)
             elif config.of_problem and match.source != "exact":
                 return None  # the entry is sound, only not at these sizes
             else:
@@ -243,6 +250,13 @@ class Selector:
             catalog.warn_once(f"passing over the default config of {family.name}: {kernel}")
         return kernel
 
+    def _load_fitted(self, family: Family, match: Match, config: Config) -> Kernel | str:
+        problem, variant = self._problem, self._variant
+        fitted = family.refitted(config, match.entry.problem, problem, variant, self._device)
+        kernel = self._load(Recipe(family, variant, fitted, problem))
+        self._is_refitted = fitted != config and isinstance(kernel, Kernel)
+        return kernel
+
     def _load(self, recipe: Recipe) -> Kernel | str:
         if known := loading.outcome(self._backend, recipe):
             return known
@@ -263,6 +277,11 @@ def _default_recipe(
 def provenance(match: Match) -> Account:
     device = match.file.lookup.device.name
     return match.source, f"tuned for {match.entry.problem} on {device}, in {match.file.path}"
+
+
+def _refitted(account: Callable[[], Account]) -> Account:
+    source, reason = account()
+    return source, f"{reason}. Its tiles would be too empty here, so a starting config serves"
 
 
 def _uncompiled_provenance(match: Match) -> Account:

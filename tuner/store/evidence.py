@@ -183,7 +183,9 @@ def _penalty(ours: _Traits, near: bool, theirs: _Traits) -> float:
         bool(a and b and a != b)
         for a, b in zip((*ours.mask, ours.align), (*theirs.mask, theirs.align), strict=True)
     )
-    if max(heads) > MAX_HEAD_RATIO or any(decisive) or not (near or ours.rows == theirs.rows):
+    # Up to a tile of queries lies between the other two ranges, so both of those speak for it.
+    in_range = near or ours.rows in (theirs.rows, 1)
+    if max(heads) > MAX_HEAD_RATIO or any(decisive) or not in_range:
         return math.inf
     return (
         math.prod(heads) ** 2  # so that an entry that can lend its config is seldom crowded out
