@@ -113,7 +113,7 @@ def end_to_end(build: Callable[[int, torch.dtype], model_blocks.Stack]) -> bool:
 
         return time_us
 
-    times = in_turns({"ours": timer(tuner.patch), "theirs": timer(contextlib.nullcontext)}, 1, 4)
+    times = in_turns({"ours": timer(tuner.patch), "theirs": timer(contextlib.nullcontext)}, 1, 24)
     servers = ", ".join(f"{row.kernel} ({row.source})" for row in watched.rows)
     print(
         f"{stack.title}: {times['ours'] / 1e3:.2f} ms by {servers}, against "
