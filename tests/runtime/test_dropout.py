@@ -27,6 +27,7 @@ SHAPE = f"batch=2,heads=4,q_len=19,head_dim=64,dtype=fp32,dropout={P}"
 BACKWARD = f"{SHAPE},operation=backward"
 REENTRANT = {"use_reentrant": True}  # the first of its two calls needs no gradients
 ours = functools.partial(tuner.attention, dropout_p=P, kernel="own")
+direct = functools.partial(tuner.attention, dropout_p=P)
 theirs = functools.partial(sdpa, dropout_p=P)
 
 
@@ -106,21 +107,19 @@ def test_one_side_serves_both_passes_with_gradients_and_without(results, forward
     layout = theirs(*tensors).stride()
     with tuner.patch():
         assert theirs(*tensors).stride() == layout
-        for function in (theirs, functools.partial(tuner.attention, dropout_p=P)):
+        for function in (theirs, direct):
             found = step(function, *tensors)
             assert is_ours or all(map(torch.equal, found, expected))
             assert_same(found, expected)
-            assert_same(
-                step(functools.partial(checkpoint, function), *tensors, **REENTRANT), expected
-            )
+    assert_same(step(functools.partial(checkpoint, direct), *tensors, **REENTRANT), expected)
 
 
 def test_entries_of_another_head_size_speak_for_a_call_with_or_without_gradients(results):
     tune(results, None, "ours")
-    tensors, function = learning(head_dim=32), functools.partial(checkpoint, theirs)
+    tensors, function = learning(head_dim=32), functools.partial(checkpoint, direct)
     assert tuner.explain(*tensors, None, P).backward.source == "inferred"
-    with tuner.patch():
-        assert_same(step(function, *tensors, **REENTRANT), step(same_mask, *tensors))
+    assert_same(step(function, *tensors, **REENTRANT), step(same_mask, *tensors))
+    assert_same(step(compiled(lambda *t: direct(*t)), *tensors), step(same_mask, *tensors))
 
 
 def test_untuned_calls_draw_what_pytorch_draws(device):
@@ -213,7 +212,8 @@ def test_patch_reaches_compiled_dropout(results, won):
     expected = step(same_mask if won == "ours" else theirs, *tensors)
     with tuner.patch(), tuner.watch() as watched:
         assert_same(step(compiled(lambda *t: sdpa(*t, dropout_p=P)), *tensors), expected)
-    assert [row.kernel for row in watched.rows] == ["cpu", "cpu.backward"] * (won == "ours")
+    kernels = ["cpu", "cpu.backward"] if won == "ours" else ["torch", "torch"]
+    assert [row.kernel for row in watched.rows] == kernels
 
 
 def test_record_and_preload(tmp_path):

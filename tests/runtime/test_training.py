@@ -1,5 +1,7 @@
 """Calls that need gradients."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -286,6 +288,29 @@ def test_an_input_that_changes_before_the_backward_pass_is_an_error():
         output.sum().backward()
 
 
+@pytest.mark.parametrize("heads", [1, 4], ids=["whole", "expanded"])
+def test_a_boolean_mask_may_be_refilled_before_the_backward_pass(device, heads):
+    tensors = learning(device=device)
+    stored = torch.ones(19, 19, dtype=torch.bool, device=device).tril()
+    expected = torch.autograd.grad(weighted(exact(*tensors, stored)), tensors)
+    output = ours(*tensors, stored.expand(heads, 19, 19))
+    saved = [t for t in output.grad_fn.saved_tensors if t is not None and t.dtype == torch.bool]
+    assert [mask.untyped_storage().nbytes() for mask in saved] == [19 * 19]
+    stored.fill_(True)
+    assert_same(torch.autograd.grad(weighted(output), tensors), expected)
+
+
+@pytest.mark.parametrize("kind", ["bool", "bias"])
+def test_under_patch_a_mask_may_come_from_inference_mode(results, kind):
+    masked = f"mask={kind},mask_shape=11qk"
+    write_lookup(results / "cpu.json", entry(f"{BACKWARD},{masked}", "cpu.backward"))
+    mask = torch.ones(19, 19, dtype=torch.bool).tril() if kind == "bool" else normal(19, 19)
+    with torch.inference_mode():
+        cached = mask.clone()
+    with tuner.patch():
+        assert_trains(lambda *tensors: sdpa(*tensors[:3], cached), *learning(), mask)
+
+
 def test_second_derivatives(device):
     query, key, _ = learning(1, 2, 7, device=device)
     leaves = (query, key, bias(7, 7, device=device))
@@ -422,6 +447,7 @@ def test_a_compiled_call_trains_through_our_kernels(device, backend):
 def test_a_compiled_call_follows_the_lookup_files(results, tmp_path):
     assert_trains(compiled(tuner.attention, backend="inductor"), *learning(), by_ours=False)
     write_lookup(results / "cpu.json", entry(SHAPE), entry(BACKWARD, "cpu.backward"))
+    tuner.use()
     function = compiled(tuner.attention, backend="inductor")
     assert not assert_trains(function, *learning())
     with tuner.record(tmp_path / "shapes.csv"), tuner.watch() as watched:
@@ -429,6 +455,44 @@ def test_a_compiled_call_follows_the_lookup_files(results, tmp_path):
     assert [row.kernel for row in watched.rows] == ["cpu", "cpu.backward"]
     rows = read_workload(tmp_path / "shapes.csv")
     assert [row.problem.operation for row in rows] == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("longer", ["cpu.backward", "torch"])
+def test_the_longer_of_two_entries_chooses_the_side_of_a_compiled_call(results, longer):
+    def won(shape, by_ours, time_us):
+        won = entry(shape, "cpu.backward") if by_ours else entry(shape, "torch", backend="flash")
+        return replace(won, time_us=time_us)
+
+    by_ours = longer != "torch"
+    long = won(BACKWARD.replace("19", "900"), by_ours, 500.0)
+    write_lookup(results / "cpu.json", won(BACKWARD, not by_ours, 10.0), long)
+    tuner.use()
+    with tuner.watch() as watched:
+        assert_trains(compiled(tuner.attention), *learning(), by_ours=by_ours)
+    assert [row.kernel for row in watched.rows if row.operation == "backward"] == [longer]
+
+
+def test_a_compiled_dense_mask_follows_the_entries_of_the_uncompiled_model(results):
+    write_lookup(results / "cpu.json", entry(f"{BACKWARD},causal=true", "cpu.backward"))
+    tuner.use()
+    mask = torch.ones(2, 1, 19, 19, dtype=torch.bool).tril()
+    assert_trains(compiled(tuner.attention), *learning(), mask)
+
+
+def test_a_compiled_call_that_pytorch_serves_is_counted_once(tmp_path):
+    def layer(*tensors):
+        return sdpa(*tensors)
+
+    for path in (tmp_path / "first.csv", tmp_path / "from the cache.csv"):
+        function = compiled(layer, backend="inductor")
+        with tuner.patch(), tuner.record(path), tuner.watch() as watched:
+            assert_trains(function, *learning(), by_ours=False)
+        assert [(row.operation, row.kernel, row.source, row.calls) for row in watched.rows] == [
+            ("forward", "torch", "untuned", 1),
+            ("backward", "torch", "untuned", 1),
+        ]
+        assert f"--shape {BACKWARD}" in watched.commands[0]
+        assert [row.problem.operation for row in read_workload(path)] == ["forward", "backward"]
 
 
 def test_patch_reaches_a_compiled_training_step(tuned):

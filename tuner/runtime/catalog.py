@@ -41,6 +41,8 @@ class Routes(OrderedDict[object, Callable[..., Any]]):
 routes = Routes(MAX_ROUTES)
 bucket_routes = Routes(MAX_BUCKET_ROUTES)  # those of ragged calls
 
+files_key = ""  # it changes with the files that have been read; compiled code is guarded on it
+
 _lock = forks.lock()
 _used: list[Path] = []
 _kernels: dict[str, Family] = {}
@@ -82,8 +84,7 @@ def family(name: str) -> Family:
 @forks.delayed()
 def tiers(device: Device) -> Tiers:
     with _lock:
-        if _stamps is None:
-            refresh()
+        read_once()
         if device not in _tiers:
             _tiers[device] = Tiers(_files, device)
         return _tiers[device]
@@ -110,7 +111,7 @@ def tuned_problems(device: Device) -> list[Problem]:
 @forks.delayed()
 def refresh() -> None:
     """Reads the lookup files again if any has come, gone or changed."""
-    global _stamps
+    global _stamps, files_key
     with _lock:
         places = lookup_places(_used)
         stamps = [[(path, _stamp(path)) for path in paths] for paths in places]
@@ -122,15 +123,14 @@ def refresh() -> None:
         _evidence.clear()
         _problems.clear()
         _clear_routes()
-        _stamps = stamps
+        _stamps, files_key = stamps, cache_key(stamps)
     for complaint in complaints:
         warn_once(f"{complaint}. Going on without that file")
 
 
-def files_key() -> str:
-    """It changes whenever a lookup file does."""
-    refresh()
-    return cache_key(_stamps)
+def read_once() -> None:
+    if _stamps is None:
+        refresh()
 
 
 def forget_routes() -> None:

@@ -14,6 +14,7 @@ from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.selection import require_kernel_name
 from tuner.runtime.serving import serve
 from tuner.runtime.tensors import PLAIN_TYPES
+from tuner.store.cache import cache_key
 
 
 def traced(
@@ -22,8 +23,11 @@ def traced(
     value: Tensor,
     mask: Tensor | None,
     options: Options,
+    yields: bool = False,
+    /,
     **further: Tensor,
 ) -> Result:
+    """With `yields` a call with dropout is PyTorch's, whatever the lookup files say."""
     mask, options = without_causal_bias(mask, options)
     query, key, value, mask = modes.autocast(query, key, value, mask)
     call = Call.parse(query, key, value, mask, options, **further)
@@ -31,8 +35,10 @@ def traced(
     if options.dropout_p or call.nested or call.needs_gradient or modes.mapping():
         require_kernel_name(options.kernel)
         if _may_train_through_kernels(call):
-            arguments = (_lookups(), query, key, value, mask, *pack_extended(options, further))
-            output, lse = torch.ops.attention_tuner.trained_attention(*arguments)
+            # Reading the files' key guards on it, so no two graphs in use chose by different files.
+            grounds = _settings() + catalog.files_key
+            arguments = (yields, query, key, value, mask, *pack_extended(options, further))
+            output, lse = torch.ops.attention_tuner.trained_attention(grounds, *arguments)
             return (output, lse) if options.return_lse else output
         with torch.autocast(query.device.type, enabled=False):
             return by_pytorch(call)
@@ -164,8 +170,10 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _lookups() -> str:
-    return catalog.files_key()
+def _settings() -> str:
+    """What decides between us and PyTorch, apart from the call and the lookup files."""
+    catalog.read_once()
+    return cache_key(back_ends.enabled(), torch.get_num_threads())
 
 
 def _compiled_block() -> str | None:
@@ -192,5 +200,5 @@ def _open_block() -> str | None:
 
 # Dynamo runs these and does not trace them. So would `assume_constant_result`, which imports it.
 _open_block._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_lookups._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_settings._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

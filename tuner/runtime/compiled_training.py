@@ -1,42 +1,48 @@
 """Under `torch.compile`, what becomes of a call that needs gradients or has dropout.
 
 Dynamo sees one operator. Autograd's tracer opens it, and finds either an opaque operator for each
-pass or, where PyTorch would serve the uncompiled call, PyTorch's own attention.
+pass or, where `compiled_side.py` chooses PyTorch, PyTorch's own attention.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
-from tuner.jit.kernel import Kernel
 from tuner.operations.dropout import SEED
-from tuner.runtime import compiled, modes, tally
+from tuner.runtime import compiled, compiled_side, modes, tally
 from tuner.runtime.call import Call, backward_problem
+from tuner.runtime.compiled_side import examples
 from tuner.runtime.dropout import draw_seed
+from tuner.runtime.explanation import Selection
 from tuner.runtime.fallback import by_pytorch
 from tuner.runtime.gradients import Saved, differentiable, further_of, gradients
 from tuner.runtime.options import Options
 from tuner.runtime.routes import folding
-from tuner.runtime.selection import select, select_backward
-from tuner.runtime.serving import served_pass
+from tuner.runtime.selection import REENTRANT, for_both_passes, select, select_backward
+from tuner.runtime.serving import count_once, served, served_pass
+from tuner.store.evidence import SOURCE
 
 _OPERATORS = torch.ops.attention_tuner
+_UNKNOWN_SIZES = "a size depends on the data, so the compiled call is PyTorch's"
+_OUTVOTED = "a compiled call has one side at all sizes, and the entries of its class favour PyTorch"
 
 
-def open_up(
-    _lookups: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *arguments: Any
-) -> tuple[Tensor, Tensor]:
-    """`_lookups` only keeps the compiler's caches from outliving the files that decide this."""
-    if modes.is_ordinary(query, key, value, mask):  # a back end that runs dynamo's graph as it is
-        return compiled.run(query, key, value, mask, *arguments)
-    options, further, _ = compiled.unpack(*arguments)
+def open_up(_grounds: str, yields: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """`_grounds` only keeps the compiler's caches from outliving what decides this."""
+    query, key, value, mask = arguments[:4]
+    # A back end may run dynamo's graph as it is.
+    if modes.is_ordinary(query, key, value, mask) and not yields:
+        return compiled.run(*arguments)
+    options, further, _ = compiled.unpack(*arguments[4:])
     call = Call(query, key, value, mask, options, further)
     with modes.without_autocast():
-        if not _is_ours(call):
+        if yields or not compiled_side.is_ours(call):
+            # Only dynamo's own pass has bare fake tensors, and no cache on disk stands in for it.
+            if tally.is_counting() and isinstance(query, FakeTensor):
+                _count_as_pytorchs(call, yields)
             return compiled.as_described(by_pytorch(call), query)
         if call.lacks_seed:  # out here the compiler sees a random operator, and merges no two calls
             further = {**further, SEED: draw_seed(query.device)}
@@ -87,34 +93,17 @@ def _count(call: Call, mask_gradient: bool) -> None:
     tally.note(served_pass(problem, select_backward(call, inputs, problem), problem.operation))
 
 
-def _is_ours(call: Call) -> bool:
-    """Whether a kernel of ours would serve real tensors of the sizes that are being traced."""
-    tensors = call.tensors
-    layouts = [(_examples(tensor.shape), _examples(tensor.stride())) for tensor in tensors]
-    if any(None in (*sizes, *strides) for sizes, strides in layouts):
-        return False  # a size depends on the data
-    options = call.options._replace(window=_examples(call.options.window))
-    training = call.needs_gradient
-    kinds = [(t.dtype, t.device, training and t.requires_grad) for t in tensors]
+def _count_as_pytorchs(call: Call, yields: bool) -> None:
+    """No code of ours will run in its graph, so it is counted now, at the sizes that it has now."""
+    if compiled_side.has_unknown_sizes(call):
+        unknown = Selection(lambda: ("unsupported", _UNKNOWN_SIZES))
+        tally.note(*served(call, None, for_both_passes(call, unknown)))
+        return
 
-    def is_ours() -> bool:
-        query, key, value, *others = (
-            torch.empty_strided(*layout, dtype=dtype, device=device, requires_grad=learns)
-            for layout, (dtype, device, learns) in zip(layouts, kinds, strict=True)
-        )
-        mask = None if call.mask is None else others.pop(0)
-        further = dict(zip(call.further, others, strict=True))
-        real = replace(Call.parse(query, key, value, mask, options, **further), compiled=True)
-        if real.refusal():
-            return False
-        selection = select(real, real.inputs())
-        return selection.differentiates or isinstance(selection.server, Kernel)
+    def count(real: Call) -> None:
+        selection = REENTRANT if yields else select(real, None if real.refusal() else real.inputs())
+        is_outvoted = compiled_side.is_by_kernels(selection)
+        count_once(real, Selection(lambda: (SOURCE, _OUTVOTED)) if is_outvoted else selection)
 
-    # The tracers' modes belong to this thread, and would turn a kernel's check into symbols too.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(is_ours).result()
-
-
-def _examples(sizes: Any) -> Any:
-    """Each symbol as the value that it has in this call, which adds no guard."""
-    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
+    layouts = [(examples(tensor.shape), examples(tensor.stride())) for tensor in call.tensors]
+    compiled_side.on_real_tensors(count, call, layouts, examples(call.options.window))

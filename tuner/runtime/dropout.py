@@ -23,22 +23,29 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def deciding_match(inputs: Inputs, device: Device) -> Match | None:
     tiers = catalog.tiers(device)
-    return next((match for problem in _passes(inputs) for match in tiers.matches(problem)), None)
+    return next((match for problem in passes(inputs) for match in tiers.matches(problem)), None)
 
 
 def is_left_to_pytorch(call: Call, inputs: Inputs, device: Device) -> bool:
     options = call.options
     if options.kernel is not None:
         return options.kernel == PYTORCH.name
-    if options.return_lse or options.softcap is not None or call.further or inputs.variant.fp8:
+    if needs_our_mask(call, inputs):
         return False
     if match := deciding_match(inputs, device):
         return match.entry.kernel == PYTORCH.name
-    evidence = next(filter(None, map(catalog.evidence(device).about, _passes(inputs))), None)
+    evidence = next(filter(None, map(catalog.evidence(device).about, passes(inputs))), None)
     return options.window is None and not (evidence and evidence.favours_ours)
 
 
-def _passes(inputs: Inputs) -> tuple[Problem, ...]:
+def needs_our_mask(call: Call, inputs: Inputs) -> bool:
+    """Whether it has something that only PyTorch's unfused operators could compute."""
+    options = call.options
+    foreign = options.return_lse or options.softcap is not None
+    return foreign or bool(call.further) or inputs.variant.fp8
+
+
+def passes(inputs: Inputs) -> tuple[Problem, ...]:
     """In the order of their say. The backward pass takes most of the time."""
     if inputs.variant.fp8:
         return (inputs.problem,)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -32,7 +32,9 @@ def _attention(variable: Any, tx: Any, *arguments: Any, **keywords: Any) -> Any:
     node = theirs.as_proxy().node
     order = ConstantVariable.create(_outermost_first(node.meta["example_value"].stride()))
     tx.output.remove_node(node)
-    return _inline(tx, stand_ins.by_us, (order, *arguments), keywords)
+    drops = _inline(tx, stand_ins.has_dropout, arguments, keywords).as_python_constant()
+    yields = ConstantVariable.create(drops and _is_reentrant(tx))
+    return _inline(tx, stand_ins.by_us, (order, yields, *arguments), keywords)
 
 
 def _multihead(variable: Any, tx: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -47,6 +49,14 @@ def _is_patched(tx: Any) -> bool:
     flag = AttrSource(tx.import_source(hooks.__name__), "patched")
     install_guard(flag.make_guard(GuardBuilder.CONSTANT_MATCH))
     return hooks.patched
+
+
+def _is_reentrant(tx: Any) -> bool:
+    """Whether the compiled code is called by a reentrant checkpoint, which is not compiled."""
+    module = importlib.import_module("tuner.runtime.checkpointing")
+    answer = CallFunctionNoArgsSource(AttrSource(tx.import_source(module.__name__), "is_reentrant"))
+    install_guard(answer.make_guard(GuardBuilder.CONSTANT_MATCH))
+    return module.is_reentrant()
 
 
 def _inline(tx: Any, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -58,16 +58,42 @@ class _Passes:
     backward: _AnyBackward
     options: Options
     names: _Names
+    saved_mask: Callable[[Any], Tensor] | None
 
 
 def differentiable(
-    forward: Callable[..., Any], options: Options, names: _Names, backward: _AnyBackward = gradients
+    forward: Callable[..., Any],
+    options: Options,
+    names: _Names,
+    backward: _AnyBackward = gradients,
+    mask: Tensor | None = None,
 ) -> Callable[..., Result]:
-    """A route for four-dimensional tensors. `forward` gives the output and the log-sum-exp."""
-    route = partial(_apply, _Passes(forward, backward, options, names))
+    """A route for four-dimensional tensors. `forward` gives the output and the log-sum-exp.
+
+    `mask` is laid out like those of the calls to come, if they may need a copy.
+    """
+    saved_mask = None if mask is None else _mask_saver(mask)
+    route = partial(_apply, _Passes(forward, backward, options, names, saved_mask))
     if options.return_lse or not names:
         return route
     return lambda *tensors: route(*tensors)[0]
+
+
+def _mask_saver(like: Tensor) -> Callable[[Tensor], Tensor]:
+    """PyTorch saves its own conversion of a boolean mask, so a program may refill the original.
+
+    Its math back end saves no mask at all, so any may come from inference mode.
+    """
+    sizes, strides = like.shape, like.stride()
+    stored = [size if stride else 1 for size, stride in zip(sizes, strides, strict=True)]
+
+    def unexpanded_copy(mask: Tensor) -> Tensor:
+        return mask.as_strided(stored, strides).clone().expand(sizes)
+
+    copy = Tensor.clone if stored == list(sizes) else unexpanded_copy
+    if like.dtype == torch.bool:
+        return copy
+    return lambda mask: copy(mask) if mask.is_inference() else mask
 
 
 class _Attention(torch.autograd.Function):
@@ -75,6 +101,8 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, passes: _Passes, *tensors: Tensor | None) -> Result:
         ctx.passes = passes
         output, lse = passes.forward(*tensors)
+        if passes.saved_mask:
+            tensors = (*tensors[:3], passes.saved_mask(tensors[3]), *tensors[4:])
         ctx.save_for_backward(output, lse, *tensors)
         # Each result costs autograd time. The sinks' second derivative goes through the lse.
         if not (passes.options.return_lse or passes.names):

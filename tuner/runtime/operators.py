@@ -59,7 +59,8 @@ def _define(name: str, arguments: str) -> None:
 
 def _define_training() -> None:
     """These two are only ever compiled, and no exported program has them."""
-    name = _LIBRARY.define(f"trained_attention(str lookups, {_EXTENDED}) -> (Tensor, Tensor)")
+    schema = f"trained_attention(str grounds, bool yields, {_EXTENDED}) -> (Tensor, Tensor)"
+    name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, lambda *values: _training().open_up(*values), "CompositeImplicitAutograd")
     schema = f"attention_backward({_RESULTS}, bool mask_gradient, {_EXTENDED}) -> Tensor[]"
     name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))

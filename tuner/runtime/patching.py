@@ -21,11 +21,13 @@ from tuner.core.errors import UsageError
 from tuner.jit import function
 from tuner.runtime import back_ends, catalog, fallback, hooks, modes, tally
 from tuner.runtime.call import Call
+from tuner.runtime.checkpointing import is_reentrant
 from tuner.runtime.errors import ImpossibleCall
 from tuner.runtime.multihead import MultiheadCall
 from tuner.runtime.options import Options
 from tuner.runtime.ragged import patching as ragged
-from tuner.runtime.serving import serve
+from tuner.runtime.selection import REENTRANT
+from tuner.runtime.serving import count_once, serve
 
 # Inference mode skips the autograd keys, and all other calls must be caught before autograd.
 _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
@@ -119,9 +121,12 @@ def _stand_in(
     is_inner = _thread.in_multihead or function.this_thread.in_function
     if modes.is_ordinary(query, key, value, attn_mask) and not is_inner:
         try:
-            if _users["patch"]:
+            if not _users["patch"]:
+                _count(Call.parse(query, key, value, attn_mask, options))
+            elif not (dropout_p and is_reentrant()):
                 return serve(query, key, value, attn_mask, options, pytorch_layout=True)
-            _count(Call.parse(query, key, value, attn_mask, options))
+            elif tally.is_counting():
+                count_once(Call.parse(query, key, value, attn_mask, options), REENTRANT)
         except ImpossibleCall:
             raise
         except UsageError:

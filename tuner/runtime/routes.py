@@ -40,7 +40,7 @@ def route_for(call: Call, inputs: Inputs | None, selection: Selection) -> Route:
         _kernel_route(server, inputs, return_lse) if isinstance(server, Kernel) else server
     )
     if selection.differentiates:
-        route = differentiable(route, options, tuple(inputs.further))
+        route = differentiable(route, options, tuple(inputs.further), mask=inputs.mask)
     elif return_lse:
         route = _as_tuple(route)
     if call.lacks_seed:

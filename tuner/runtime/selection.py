@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from torch.utils._python_dispatch import _disable_current_modes
+
 from tuner.backends import open_backend
 from tuner.core import forks
 from tuner.core.errors import unknown
@@ -24,6 +26,11 @@ _NOT_LOADED = (
     "a kernel cannot be loaded during a graph capture, so PyTorch serves its calls in this graph; "
     "call tuner.preload(workload) before capturing"
 )
+_REENTRANT = (
+    "a reentrant checkpoint may recompute it outside patch(), so its dropout is PyTorch's; "
+    "pass use_reentrant=False"
+)
+REENTRANT = Selection(lambda: ("unsupported", _REENTRANT))
 
 
 def require_kernel_name(wanted: str | None) -> None:
@@ -34,10 +41,19 @@ def require_kernel_name(wanted: str | None) -> None:
 @forks.delayed()
 def select(call: Call, inputs: Inputs | None) -> Selection:
     """`inputs` is None if the call is beyond every kernel."""
-    selection = _unless_capturing(lambda: _select(call, inputs))
+    return for_both_passes(call, _unless_capturing(lambda: _select(call, inputs)))
+
+
+def for_both_passes(call: Call, selection: Selection) -> Selection:
     if selection.backward is None and call.needs_gradient:  # PyTorch computes both passes
         return replace(selection, backward=selection)
     return selection
+
+
+def is_ours_outside_modes(call: Call) -> bool:
+    """Whether a kernel of ours would serve it if no dispatch mode were open."""
+    with _disable_current_modes():
+        return not call.refusal() and isinstance(select(call, call.inputs()).server, Kernel)
 
 
 @forks.delayed()

@@ -10,15 +10,18 @@ from torch._C import _any_requires_grad
 
 from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
+from tuner.operations.dropout import SEED
 from tuner.operations.inputs import Inputs
 from tuner.runtime import fp8, modes, pytorch, tally
 from tuner.runtime.call import Call, Result
 from tuner.runtime.catalog import routes
+from tuner.runtime.checkpointing import is_reentrant
+from tuner.runtime.dropout import draw_seed
 from tuner.runtime.explanation import Selection
 from tuner.runtime.modes import function_mode
 from tuner.runtime.options import Options, without_causal_bias
 from tuner.runtime.routes import Route, route_for, unpatched, with_strides
-from tuner.runtime.selection import select
+from tuner.runtime.selection import for_both_passes, is_ours_outside_modes, select
 from tuner.runtime.signatures import read_signature
 
 
@@ -78,6 +81,9 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
     if pytorch_layout and fp8.is_fp8(call.key):
         raise UsageError("PyTorch's attention takes no FP8; call tuner.attention")
     inputs = None if call.refusal() else call.inputs()
+    if inputs is None and call.lacks_seed and is_reentrant() and is_ours_outside_modes(call):
+        # The checkpoint's other pass may run outside the mode, so the operators apply our mask.
+        call = replace(call, further={**call.further, SEED: draw_seed(call.query.device)})
     selection = select(call, inputs)
     route = route_for(call, inputs, selection)
     if pytorch_layout and options.dropout_p and selection.server is None:
@@ -90,7 +96,16 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
         route = _counting(route, partial(tally.note, *served(call, inputs, selection)))
     if selection.lasting and constant and signature is not None:
         routes.remember(signature, route)
-    return route(*tensors, *given.further.values())
+    return route(*tensors, *call.further.values())
+
+
+def count_once(call: Call, selection: Selection) -> None:
+    """For a call that goes to PyTorch by no route of ours."""
+    inputs = None if call.refusal() else call.inputs()
+    if inputs:
+        tally.count(*call.problems(inputs))
+    if tally.watching:
+        tally.note(*served(call, inputs, for_both_passes(call, selection)))
 
 
 def served(call: Call, inputs: Inputs | None, selection: Selection) -> list[tally.ServedPass]:

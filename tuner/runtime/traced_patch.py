@@ -32,9 +32,13 @@ def is_ours(*arguments: Any, **keywords: Any) -> bool:
     return not call.nested and not (options.dropout_p and fallback.one_call(call, False) is None)
 
 
-def by_us(order: tuple[int, ...], *arguments: Any, **keywords: Any) -> Tensor:
+def has_dropout(*arguments: Any, **keywords: Any) -> bool:
+    return True if _named(*arguments, **keywords)[-1].dropout_p else False  # noqa: SIM210
+
+
+def by_us(order: tuple[int, ...], yields: bool, *arguments: Any, **keywords: Any) -> Tensor:
     """`order` is that of PyTorch's result in memory, which a model's `view` may rely on."""
-    output = cast(Tensor, traced(*_named(*arguments, **keywords)))
+    output = cast(Tensor, traced(*_named(*arguments, **keywords), yields))
     return output.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
 
 

@@ -19,14 +19,14 @@ def uncompiled_matches(
 ) -> list[Match]:
     """The best entry of each such call, the nearest first."""
     tiers, found = catalog.tiers(device), []
-    for uncompiled in _uncompiled_problems(problem, device):
+    for uncompiled in uncompiled_problems(problem, device):
         if match := next(tiers.matches(uncompiled, is_wanted), None):
             remoteness = (match.source == "related", size_distance(uncompiled, match.entry.problem))
             found.append((remoteness, match))
     return [match for _, match in sorted(found, key=lambda pair: pair[0])]
 
 
-def _uncompiled_problems(problem: Problem, device: Device) -> Iterator[Problem]:
+def uncompiled_problems(problem: Problem, device: Device) -> Iterator[Problem]:
     """Causal ones come first, since the kernels skip what a dense mask hides."""
     of_each_head = problem.mask_shape[1] == "h" and problem.heads > 1
     if problem.mask == "none" or problem.banded or problem.mask_gradient or of_each_head:
