@@ -73,6 +73,17 @@ def test_patch_leaves_a_reentrant_checkpoints_dropout_to_pytorch(results, block)
     assert all(row.kernel == "torch" and "use_reentrant" in row.reason for row in watched.rows)
 
 
+def test_compiled_autograd_recomputes_a_reentrant_checkpoint_with_its_mask(results):
+    def compiling():
+        return torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager"))
+
+    tune(results, "ours", "ours")
+    torch._dynamo.reset()
+    expected = step(theirs, *(tensors := learning()))[:-1]
+    with tuner.patch():
+        assert_same(in_two_passes(theirs, plain, compiling, tensors), expected)
+
+
 def test_patch_serves_the_dropout_of_the_other_kind_of_checkpoint(results):
     tune(results, "ours", "ours")
     expected = step(same_mask, *(tensors := learning()))[:-1]
