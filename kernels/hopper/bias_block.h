@@ -5,9 +5,16 @@
 
 class MaskBlock : MaskRows {
  public:
-  // Make this before Q K^T starts.
-  DEVICE MaskBlock(const MaskRows& rows, const KeptBits& = {}) : MaskRows(rows) {
-    if (is_staged()) is_in_chunks() ? stage_chunks() : stage_shifted();
+  // Make this before Q K^T starts. The `first` of a tile is staged now, and any other was before.
+  DEVICE MaskBlock(const MaskRows& rows, bool first, const KeptBits& = {}) : MaskRows(rows) {
+    if (first) stage();
+  }
+
+  // The next block is staged as soon as this one is applied. Q K^T alone is too short to hide the
+  // copy's latency.
+  DEVICE static void stage_ahead(const MaskRows& next) {
+    gpu::sync_warp();
+    MaskBlock(next, true);
   }
 
   // Call this while Q K^T runs.
@@ -32,7 +39,14 @@ class MaskBlock : MaskRows {
  private:
   using Pair = Vector<MaskElement, 2>;
 
-  DEVICE bool is_staged() const { return STAGES_MASK && wanted_ && args_.mask_strides.key == 1; }
+  // Copies pass L1 by, so those of a padding mask would all queue for the same lines of L2.
+  DEVICE bool is_staged() const {
+    return STAGES_MASK && wanted_ && args_.mask_strides.key == 1 && !is_padding_mask(args_);
+  }
+
+  DEVICE void stage() const {
+    if (is_staged()) is_in_chunks() ? stage_chunks() : stage_shifted();
+  }
 
   // How many elements into an aligned chunk a row begins. Blocks begin whole chunks after that.
   DEVICE int shift(int half) const {

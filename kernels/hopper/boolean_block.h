@@ -7,7 +7,7 @@
 class MaskBlock : MaskRows {
  public:
   // Make this before Q K^T starts.
-  DEVICE MaskBlock(const MaskRows& rows, const KeptBits& kept = {}) : MaskRows(rows) {
+  DEVICE MaskBlock(const MaskRows& rows, bool, const KeptBits& kept = {}) : MaskRows(rows) {
     if (!wanted_) return;
 #if KEEPS_MASK_BITS
     load(kept);

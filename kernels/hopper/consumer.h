@@ -63,7 +63,7 @@ class Consumer {
   DEVICE void first_step(const Share& share) {
     Scores scores;
     qk_.take_queries(share.turn);
-    MaskBlock mask = start_scores(share, scores);
+    MaskBlock mask = start_scores(share, scores, true);
     turns_.pass();
     clear_output();
     finish_scores<0>(share, mask, scores, true);
@@ -75,7 +75,7 @@ class Consumer {
   DEVICE void step(Share& share) {
     Scores scores;
     share.next_block();
-    MaskBlock mask = start_scores(share, scores);
+    MaskBlock mask = start_scores(share, scores, false);
     pv_.start(output_);
     turns_.pass();
     finish_scores<1>(share, mask, scores, false);
@@ -92,7 +92,7 @@ class Consumer {
     Scores scores;
     const RowTotals totals = softmax_.totals();
     qk_.take_queries(next.turn);
-    MaskBlock mask = start_scores(next, scores);
+    MaskBlock mask = start_scores(next, scores, true);
     pv_.start(output_);
     turns_.pass();
     finish_scores<1>(next, mask, scores, true);
@@ -121,8 +121,8 @@ class Consumer {
     }
   }
 
-  DEVICE MaskBlock start_scores(const Share& share, Scores& scores) {
-    const MaskBlock mask = share.mask_block(args_);
+  DEVICE MaskBlock start_scores(const Share& share, Scores& scores, bool first) {
+    const MaskBlock mask = share.mask_block(args_, first);
     qk_.await_keys();
     turns_.await();
     qk_.start(scores, share.turn);

@@ -1,8 +1,8 @@
 // Where a thread finds its two rows of a block of the mask tensor, in memory and staged.
 //
 // An aligned mask is read in chunks of 16 bytes, which the four lanes of a row share out. With
-// STAGED_MASK a warp copies its rows into shared memory while Q K^T runs, which hides their latency
-// and takes no registers.
+// STAGED_MASK a warp copies its rows into shared memory ahead of their use, which hides their
+// latency and takes no registers.
 #pragma once
 
 #include "common/mask.h"

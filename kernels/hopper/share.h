@@ -45,11 +45,11 @@ class Share {
 #endif
   }
 
-  DEVICE MaskBlock mask_block(const AttentionArgs& args) const {
+  DEVICE MaskBlock mask_block(const AttentionArgs& args, bool first) const {
 #if SKIP_BLOCKS
-    return {{args, tile(), warp_row, block_key, block_.changes}, visible().mask_bits};
+    return {mask_rows(args), first, visible().mask_bits};
 #else
-    return MaskRows(args, tile(), warp_row, block_key, MASK != MASK_NONE && tile().reads_mask);
+    return {mask_rows(args), first};
 #endif
   }
 
@@ -62,6 +62,12 @@ class Share {
     UNROLL for (int i = 0; i < kKeys / 2; ++i) scores[i] = scoring.deferred_score(scores[i]);
     if (WITH_ALIBI) slope(args, scores);
     mask.apply(scores);
+#endif
+#if STAGES_MASK && MASK == MASK_BIAS
+    if (Share next = *this; block_key != final_key) {
+      next.next_block();
+      MaskBlock::stage_ahead(next.mask_rows(args));
+    }
 #endif
     if (seen_by_all_.covers({block_key, block_key + kKeys})) return;
     if (block_key + kKeys > seen_by_all_.end) {
@@ -91,6 +97,14 @@ class Share {
   int block_key, final_key;           // the first key of the current and of the final block
 
  private:
+  DEVICE MaskRows mask_rows(const AttentionArgs& args) const {
+#if SKIP_BLOCKS
+    return {args, tile(), warp_row, block_key, block_.changes};
+#else
+    return {args, tile(), warp_row, block_key, MASK != MASK_NONE && tile().reads_mask};
+#endif
+  }
+
 #if SKIP_BLOCKS
   DEVICE const VisibleBlocks& visible() const { return shared().visible[turn % kTileStages]; }
 

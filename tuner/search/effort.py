@@ -57,7 +57,7 @@ CLASS_ROW_S = 1.5  # of a row that tries only the winners of its class
 _EVEN_PART = 0.5  # of the budget is split evenly, so that no problem is left without a search
 
 
-def briefly(effort: Effort) -> Effort:
+def briefly(effort: Effort, covers_device: bool) -> Effort:
     """For a row that is tuned by class. Its final tells apart what differs by a few percent."""
     return replace(
         effort,
@@ -66,7 +66,7 @@ def briefly(effort: Effort) -> Effort:
         noise=0.01,
         sample_s=(0.003, 0.004),
         neighbours=False,
-        sustained_rounds=2,
+        sustained_rounds=2 if covers_device else effort.sustained_rounds // 2,
     )
 
 

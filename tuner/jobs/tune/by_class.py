@@ -39,7 +39,7 @@ class BriefTuning(Tuning):
         others = [name for name in task.searched if name != _LAST_RESORT]
         if any(not task.families[name].refusal(task.problem, device) for name in others):
             task = replace(task, searched=tuple(others))
-        super().__init__(replace(task, effort=briefly(task.effort)), supervisor)
+        super().__init__(task, supervisor)
 
     def _participants(self) -> Participants:
         known = super()._participants()
@@ -149,7 +149,8 @@ class ClassRun:
             is_ready = self._ranks[problem] == 1 or kind in self._screened
             if is_ready and problem not in self._prepared:
                 task = self._campaign.task(problem)
-                task = replace(task, hints=(*task.hints, *self._runners_up[kind]))
+                effort = briefly(task.effort, self._campaign.covers_device)
+                task = replace(task, effort=effort, hints=(*task.hints, *self._runners_up[kind]))
                 search_s = self._search_s(task, position)
                 self._prepared[problem] = BriefTuning(task, self._supervisor, search_s)
 
