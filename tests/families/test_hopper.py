@@ -4,16 +4,18 @@ from dataclasses import replace
 import pytest
 
 from tests.devices import A100, H100
+from tests.samples import assert_passes
 from tests.toolchains import require_compiler
 from tuner.backends import open_backend
 from tuner.core.problem import Problem, Variant, ragged_sizes
 from tuner.families import built_in
-from tuner.jit.build import Builder
-from tuner.jit.cases import Case, real_cases
+from tuner.jit.build import Builder, build
+from tuner.jit.cases import Case, peaked, real_cases
 from tuner.jit.check import check, check_fully
 from tuner.jit.extremes import with_nan_in_padding
 from tuner.jit.kernel import Kernel
 from tuner.operations.inputs import random_inputs
+from tuner.operations.masks import STRUCTURES, hiding, visible
 
 HOPPER = built_in("hopper")
 
@@ -48,7 +50,7 @@ def test_the_plan_gives_the_kernel_all_the_shared_memory_that_it_uses(tmp_path):
             probe.write_text(f'#include "hopper/layout.h"\n{claim}')
             builds.append(builder.submit(replace(HOPPER.source(variant, config, H100), path=probe)))
             assert launch.shared_bytes <= H100.shared_bytes
-        assert all(build.result().code for build in builds)
+        assert all(done.result().code for done in builds)
 
 
 @pytest.mark.parametrize("head_dim", range(8, 513, 8))
@@ -97,8 +99,8 @@ def test_random_legal_configs_pass_the_check():
             )
             for problem, config in sample(48, backend.device)
         ]
-        for problem, config, build in builds:
-            kernel = Kernel(backend, HOPPER, problem.variant(), config, build.result())
+        for problem, config, done in builds:
+            kernel = Kernel(backend, HOPPER, problem.variant(), config, done.result())
             verdict = check_fully(
                 kernel, problem, real_cases(random_inputs(problem, backend.torch_device))
             )
@@ -109,6 +111,21 @@ def test_random_legal_configs_pass_the_check():
             inputs, answer = with_nan_in_padding(random_inputs(padded, backend.torch_device))
             verdict = check(kernel, [Case("NaN in padding", inputs, answer=answer)])
             assert verdict.fault is None, (problem, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", ["bool", "bias"])
+def test_a_mask_applies_beyond_the_blocks_that_a_tile_maps(mask):
+    backend = open_backend()
+    if backend.device.matrix_units != "wgmma":
+        pytest.skip("needs an sm_90 GPU")
+    problem = Problem(1, 2, 200, 64, kv_len=40_003, mask=mask, mask_shape="11qk")
+    config = HOPPER.complete({"nbatch_fa": 32, "skip_blocks": 1, "staged_mask": 1})
+    binary = build(HOPPER.source(problem.variant(), config, backend.device))
+    inputs = peaked(random_inputs(problem, backend.torch_device))
+    masks = [visible(structure, problem, backend.torch_device) for structure in STRUCTURES.values()]
+    structured = (replace(inputs, mask=hiding(seen, inputs.mask)) for seen in masks)
+    assert_passes(Kernel(backend, HOPPER, problem.variant(), config, binary), inputs, *structured)
 
 
 def sample(count, device):

@@ -21,8 +21,8 @@ _MOST_PARTS = 8
 @dataclass(frozen=True)
 class MaskSummary:
     launch: Launch
-    offset: int  # what the kernel's MaskBlocks takes
-    end_bytes: int  # the workspace needs this many
+    offset: int  # where the summary begins, or a copy of the mask before it
+    end_bytes: int  # the workspace needs this many, and `mask_bits_bytes` more for such a copy
 
 
 def mask_summary(entry: str, problem: Problem, device: Device, after_bytes: int = 0) -> MaskSummary:

@@ -253,9 +253,12 @@ class Selector:
     def _load_fitted(self, family: Family, match: Match, config: Config) -> Kernel | str:
         problem, variant = self._problem, self._variant
         fitted = family.refitted(config, match.entry.problem, problem, variant, self._device)
-        kernel = self._load(Recipe(family, variant, fitted, problem))
-        self._is_refitted = fitted != config and isinstance(kernel, Kernel)
-        return kernel
+        if fitted != config:
+            kernel = self._load(Recipe(family, variant, fitted, problem))
+            if isinstance(kernel, Kernel):
+                self._is_refitted = True
+                return kernel
+        return self._load(Recipe(family, variant, config, problem))
 
     def _load(self, recipe: Recipe) -> Kernel | str:
         if known := loading.outcome(self._backend, recipe):
