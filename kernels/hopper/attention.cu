@@ -58,7 +58,7 @@ tuner_hopper_plan(const __grid_constant__ AttentionArgs args, int blocks, int sp
                   int streaming_percent, int cached_keys, int team_blocks) {
   gpu::let_next_kernel_start();
   gpu::wait_for_previous_kernel();
-  if (gpu::block_x() > 0) return clear_spare_rows(args, gpu::block_x() - 1, gpu::grid_x() - 1);
+  if (gpu::block_x() > 0) return clear_unused_rows(args, gpu::block_x() - 1, gpu::grid_x() - 1);
   Schedule::Planner(args, {blocks, split_fill, streaming_percent, cached_keys, team_blocks}).run();
 }
 

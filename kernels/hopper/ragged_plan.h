@@ -1,5 +1,5 @@
 // Pieces of the kernel before a ragged launch. Its first block reads the lengths and plans the
-// work, as ragged_queues.h or ragged_runs.h says. The other blocks clear the spare rows.
+// work, as ragged_queues.h or ragged_runs.h says. The other blocks clear the unused rows.
 #pragma once
 
 #include "hopper/ragged_workspace.h"
@@ -102,15 +102,15 @@ class MergeList {
   RunningTotal rows_and_sequences_, partials_;
 };
 
-// Writes the rows before the first offset and after the last. `part` of `parts` blocks share them.
-DEVICE void clear_spare_rows(const AttentionArgs& args, int part, int parts) {
+// As common/unused_rows.h, for `part` of `parts` blocks. They are few, so no lane may idle.
+DEVICE void clear_unused_rows(const AttentionArgs& args, int part, int parts) {
   constexpr int kChunks = V_HEAD_DIM / 8;
   const RowRange used = Sequence::used_rows(args);
   const long long chunks = 1LL * (args.tokens - used.count()) * args.heads * kChunks;
   for (long long i = part * kPlanThreads + gpu::thread_index(); i < chunks;
        i += parts * kPlanThreads) {
-    const unsigned flat = i / kChunks, head = flat % args.heads, spare = flat / args.heads;
-    const int row = spare < used.begin ? spare : spare + used.count();
+    const unsigned flat = i / kChunks, head = flat % args.heads, rank = flat / args.heads;
+    const int row = rank < used.begin ? rank : rank + used.count();
     Element* target = static_cast<Element*>(args.output) + head * args.output_strides.head +
                       row * args.output_strides.row;
     reinterpret_cast<Words<4>*>(target)[i % kChunks] = {};

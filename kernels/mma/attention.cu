@@ -1,4 +1,5 @@
 // Flash attention on the matrix units of NVIDIA and AMD GPUs. Start reading at shape.h.
+#include "common/unused_rows.h"
 #include "mma/epilogue.h"
 #include "mma/masking.h"
 #include "mma/ragged_merge.h"
@@ -90,7 +91,7 @@ DEVICE void attend_ragged(const AttentionArgs& args, const Schedule& schedule,
     attend(args, schedule, work, [&] { pieces.look_ahead(turn); });
     gpu::sync_block();
   }
-  clear_spare_rows(args);
+  clear_unused_rows(args);
 }
 
 KERNEL(NTHREADS, OCCUPANCY)

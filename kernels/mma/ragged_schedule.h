@@ -197,20 +197,3 @@ class RaggedSchedule {
   const RaggedSettings& settings_;
   Sequence read_ = {};  // the first that this thread read
 };
-
-// Writes the rows before the first offset and after the last. All the blocks share them.
-DEVICE void clear_spare_rows(const AttentionArgs& args) {
-  constexpr int kChunks = V_HEAD_DIM / kChunk;
-  const RowRange used = Sequence::used_rows(args);
-  const unsigned rows = (args.tokens - used.count()) * args.heads;
-  NO_UNROLL for (long long flat = 1LL * gpu::block_x() * kWarps + warp_index(); flat < rows;
-                 flat += 1LL * gpu::grid_x() * kWarps) {
-    const int head = unsigned(flat) % args.heads, spare = unsigned(flat) / args.heads;
-    const int row = spare < used.begin ? spare : spare + used.count();
-    Element* target = static_cast<Element*>(args.output) + head * args.output_strides.head +
-                      row * args.output_strides.row;
-    for (int chunk = lane_index(); chunk < kChunks; chunk += kWarpSize)
-      gpu::store_global(target + chunk * kChunk, {});
-    if (args.lse && lane_index() == 0) args.lse[1LL * head * args.tokens + row] = minus_infinity();
-  }
-}

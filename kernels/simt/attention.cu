@@ -1,8 +1,8 @@
 // Flash attention on fused multiply-adds alone, in fp32, for CUDA and HIP.
+#include "common/unused_rows.h"
 #include "simt/mask.h"
 #include "simt/products.h"
 #include "simt/softmax.h"
-#include "simt/unused_rows.h"
 
 DEVICE void attend(const AttentionArgs& args, const Tile& tile, KeySource source, int splits) {
   Shared& shared = *reinterpret_cast<Shared*>(gpu::shared_memory());

@@ -3,10 +3,9 @@
 from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.dtypes import FP8_DTYPES
 from tuner.core.paths import shipped
-from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, round_up
-from tuner.families.family import Family, Parameter
+from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, round_up
+from tuner.families.family import SERVING_FEATURES, Family, Parameter
 from tuner.families.limits import MAX_HEAD_DIM, oversized_head
 
 _MAX_THREADS = 1024
@@ -26,14 +25,10 @@ _PARAMETERS = {
 class Cpu(Family):
     name = "cpu"
     path = shipped("kernels") / "cpu" / "attention.cpp"
-    features = (
-        RELEASED_FEATURES
-        | {"sinks", "dropout", "alibi", "ragged", "page_size", "latent", "fp8_query"}
-        | {f"kv_dtype={name}" for name in FP8_DTYPES}
-    )
+    features = RELEASED_FEATURES | SERVING_FEATURES | {"dropout"}
     parameters = _PARAMETERS
     entry = "attention_cpu"
-    widest_heads = (576, 512)  # of K and of V
+    widest_heads = LATENT_DIMS
 
     def _refusal(self, problem: Problem, device: Device) -> str | None:
         if device.vendor != "cpu":

@@ -11,12 +11,17 @@ from tuner.backends.compiler import Source, files_hash, source_files
 from tuner.backends.plan import Plan
 from tuner.core.config import Config, Value
 from tuner.core.device import Device
+from tuner.core.dtypes import FP8_DTYPES
 from tuner.core.paths import shipped
 from tuner.core.problem import RELEASED_FEATURES, Problem, Variant
 from tuner.core.space import Space, facts, read_space
 from tuner.operations.forward import FORWARD
 from tuner.operations.operation import Operation
 
+SERVING_FEATURES = frozenset(
+    {"sinks", "alibi", "ragged", "page_size", "latent", "fp8_query"}
+    | {f"kv_dtype={name}" for name in FP8_DTYPES}
+)
 BACKWARD_FEATURES = RELEASED_FEATURES | {"operation=backward", "mask_gradient", "deterministic"}
 
 

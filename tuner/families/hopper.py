@@ -10,7 +10,7 @@ from tuner.core.paths import shipped
 from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div, round_up
 from tuner.families import hopper_ragged, warpgroups
 from tuner.families.divisor import divisor
-from tuner.families.family import Parameter
+from tuner.families.family import SERVING_FEATURES, Parameter
 from tuner.families.hopper_shape import Shape
 from tuner.families.limits import oversized_head, too_many_rows
 from tuner.families.mask_blocks import mask_bits_bytes, mask_summary
@@ -25,9 +25,9 @@ _LEAST_GOOD_BOX_KEYS = 8  # smaller copies leave TMA too few bytes for each
 class Hopper(warpgroups.WarpgroupFamily):
     name = "hopper"
     path = shipped("kernels") / "hopper" / "attention.cu"
-    features = RELEASED_FEATURES - {"dtype=fp32"} | {
-        *("sinks", "dropout", "alibi", "ragged", "page_size", "latent"),
-        *("kv_dtype=e4m3", "kv_dtype=e5m2", "fp8_query"),
+    features = (RELEASED_FEATURES | SERVING_FEATURES | {"dropout"}) - {
+        "dtype=fp32",
+        "kv_dtype=e4m3fnuz",
     }
     parameters = {  # noqa: RUF012
         "nthreads": Parameter((256, 384, 512, 640), 384),

@@ -9,7 +9,7 @@ _THREADS = 256  # of the planning and of the merging kernel
 _HEADER_BYTES = 256
 _LISTED_BYTES = 48
 _MOST_CLEARING_BLOCKS = 16
-_CLEARED_ROWS = 256  # by one block, if all rows are spare
+_CLEARED_ROWS = 256  # by one block, if all rows are unused
 
 
 def plan(attend: Launch, problem: Problem, shape: Shape, device: Device) -> Plan:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.dtypes import FP8_DTYPES
 from tuner.core.paths import shipped
 from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div
 from tuner.families.divisor import divisor
-from tuner.families.family import Family, Parameter
+from tuner.families.family import SERVING_FEATURES, Family, Parameter
 from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
 from tuner.families.mask_blocks import mask_summary
 from tuner.families.mma_ragged import ragged_plan
@@ -25,10 +24,7 @@ _SWITCH = (False, True)
 class Mma(Family):
     name = "mma"
     path = shipped("kernels") / "mma" / "attention.cu"
-    features = RELEASED_FEATURES | {
-        *("sinks", "dropout", "alibi", "ragged", "page_size", "latent", "fp8_query"),
-        *(f"kv_dtype={name}" for name in FP8_DTYPES),
-    }
+    features = RELEASED_FEATURES | SERVING_FEATURES | {"dropout"}
     parameters = {  # noqa: RUF012 - never changed
         "nthreads": Parameter(range(32, 513, 32), 128),
         "occupancy": Parameter(range(1, 17), 1),

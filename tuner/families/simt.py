@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.dtypes import FP8_DTYPES
 from tuner.core.paths import shipped
 from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div
 from tuner.families.divisor import divisor
-from tuner.families.family import Family, Parameter
+from tuner.families.family import SERVING_FEATURES, Family, Parameter
 from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
 from tuner.families.splits import choose_splits, with_merge
 
@@ -22,11 +21,7 @@ _BOOKKEEPING_REGISTERS = 24
 class Simt(Family):
     name = "simt"
     path = shipped("kernels") / "simt" / "attention.cu"
-    features = (
-        RELEASED_FEATURES
-        | {"sinks", "alibi", "ragged", "page_size", "latent", "fp8_query"}
-        | {f"kv_dtype={name}" for name in FP8_DTYPES}
-    )
+    features = RELEASED_FEATURES | SERVING_FEATURES
     parameters = {  # noqa: RUF012 - never changed
         "nthreads": Parameter((64, 128, 256, 512), 128),
         "occupancy": Parameter(range(1, 17), 2),
