@@ -27,7 +27,6 @@ RESULTS = Path(__file__).resolve().parent.parent / "results"
 class Digests:
     binary: str
     plan: str
-    fingerprint: str  # as a run's trials have it
 
 
 @click.command(help=__doc__)
@@ -71,24 +70,23 @@ def digests_of(place: Path, match: str) -> dict[str, Digests]:
         if done.returncode:
             raise click.ClickException(f"{place} could not compile the entries")
         text = done.stdout.decode()
-    return {name: Digests(**found) for name, found in json.loads(text).items() if match in name}
+    listed = json.loads(text).items()
+    return {name: Digests(d["binary"], d["plan"]) for name, d in listed if match in name}
 
 
 def print_digests(match: str) -> None:
     """Runs on another tree's package, so it uses only what release 0.1 already had."""
     import tuner
-    from tuner.families import NAMES, built_in
+    from tuner import families
     from tuner.jit.build import Builder
     from tuner.store.lookup import read_lookup
 
     package = Path(tuner.__file__).parent
     assert package.parent == Path(os.environ["PYTHONPATH"]), f"{package} was imported instead"
-    plan_text = repr  # which is what the function below spells out
+    built_ins = getattr(families, "ALL_NAMES", families.NAMES)  # 0.1 had no backward families
+    plan_text = repr  # in 0.1; the later function gives the same text for the same plan
     if (package / "store" / "digests.py").exists():
         from tuner.store.digests import plan_text
-
-    def digest(text: str) -> str:
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     pending = {}
     with Builder() as builder:
@@ -97,18 +95,16 @@ def print_digests(match: str) -> None:
             for entry in lookup.entries:
                 choice, problem, device = entry.choices[-1], entry.problem, lookup.device
                 name = f"{path.stem} {choice.kernel} {problem.as_shape()}"
-                if choice.kernel in NAMES and match in name:
-                    family, variant = built_in(choice.kernel), problem.variant()
+                if choice.kernel in built_ins and match in name:
+                    family, variant = families.built_in(choice.kernel), problem.variant()
                     config = family.complete(choice.config)
                     plan = plan_text(family.plan(problem, variant, config, device))
                     build = builder.submit(family.source(variant, config, device))
-                    pending[name] = choice.kernel, build, plan
-        found = {}
-        for name, (kernel, build, plan) in pending.items():
-            code = build.result().digest
-            found[name] = Digests(
-                code[:16], digest(plan), digest(f"({kernel!r}, {code!r}, {plan})")
-            )
+                    pending[name] = build, hashlib.sha256(plan.encode()).hexdigest()[:16]
+        found = {
+            name: Digests(build.result().digest[:16], plan_digest)
+            for name, (build, plan_digest) in pending.items()
+        }
     print(json.dumps(found, default=vars))
 
 
