@@ -9,6 +9,7 @@ aligned mask and leaves the output's scale alone. Where one step holds all the k
 of the whole kernel. These are counts, not times.
 """
 
+import itertools
 import json
 import re
 import sys
@@ -110,8 +111,14 @@ def count(
         unit, units = "16 FMAs", fmas / launch.threads / 16
     warps = resident_warps(launch.threads, code.vector_registers, launch.shared_bytes, card)
     counts = Counts(
-        *(card.arch, str(problem), family.name, dict(config)),
-        *(code.vector_registers, code.scalar_registers, code.spill_bytes, launch.shared_bytes),
+        arch=card.arch,
+        problem=str(problem),
+        kernel=family.name,
+        config=dict(config),
+        vector_registers=code.vector_registers,
+        scalar_registers=code.scalar_registers,
+        spill_bytes=code.spill_bytes,
+        lds_bytes=launch.shared_bytes,
         waves_a_simd=warps / 4,
         trips_to_memory=path.trips_to_memory(),
         whole_kernel=not path.start,
@@ -122,6 +129,14 @@ def count(
         names=dict(Counter(instruction.name for instruction in path.step).most_common()),
     )
     return counts, path
+
+
+def _family(name: str | None, problem: Problem, card: Device) -> Family:
+    """The named one, or else `mma` where it serves the problem and `simt` elsewhere."""
+    family = built_in(name or ("simt" if built_in("mma").refusal(problem, card) else "mma"))
+    if refusal := family.refusal(problem, card):
+        raise TunerError(refusal)
+    return family
 
 
 def _kind(instruction: Instruction) -> str:
@@ -165,12 +180,8 @@ def main(
     results = []
     try:
         problems = [parse_shape(SHAPES.get(shape, shape)).problem for shape in shapes]
-        for card, problem in ((CARDS[arch], problem) for arch in archs for problem in problems):
-            family = built_in(
-                kernel or ("simt" if built_in("mma").refusal(problem, card) else "mma")
-            )
-            if refusal := family.refusal(problem, card):
-                raise TunerError(refusal)
+        for card, problem in itertools.product((CARDS[arch] for arch in archs), problems):
+            family = _family(kernel, problem, card)
             starts = family.starts(problem, problem.variant(), card)
             for start in starts if all_starts else starts[:1]:
                 counts, path = count(family, problem, family.complete(dict(start) | changes), card)

@@ -1,5 +1,6 @@
 """One family's default configs against one of PyTorch's back ends, both at sustained power.
 
+\b
     python -m scripts.bench_family mma.backward flash --workload training --group "llm backward"
 
 `bench` gives long samples only to the fastest back end. This shows how a portable family stands

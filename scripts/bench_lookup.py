@@ -2,7 +2,8 @@
 
     python scripts/bench_lookup.py
 
-It needs no GPU and compiles nothing. Times are processor time. Exits 1 if a bar is missed.
+It needs no GPU and compiles nothing. Times are processor time. It exits with 1 if finding an entry
+takes over 2 ms, or if storing a winner costs twice as much in a run that is four times as long.
 """
 
 import random
@@ -21,7 +22,7 @@ from tuner.store.lookup import Entry, Lookup
 from tuner.store.tiers import LookupFile, Tiers
 
 DEVICE = Device("cpu", "any", "avx2", "none", 1)
-ENTRIES, SHAPES, BAR_MS = 15_000, 500, 2.0
+ENTRIES, SHAPES, LONGEST_LOOK_UP_MS = 15_000, 500, 2.0
 rng = random.Random(0)
 
 
@@ -56,6 +57,16 @@ def out_of_reach() -> Problem:
     return shape(rng.randint(1, 9), rng.randint(100, 200), rng.randint(100, 200))
 
 
+# In each pair the first draws the tuned problems, and the second the calls that are looked up.
+CASES = (
+    (spread_out, spread_out),
+    (clustered, clustered),
+    (of_equal_work, smaller),
+    (of_equal_work, out_of_reach),
+    (of_many_kinds, out_of_reach),
+)
+
+
 def entry(problem: Problem) -> Entry:
     figures = {"time_us": 1.0, "interval_us": (1.0, 1.0), "error": 0.0, "tolerance": 1.0}
     names = {"kernel": "cpu", "source_hash": "", "compiler": "", "run": ""}
@@ -86,8 +97,7 @@ def storing_ms(rows: int) -> float:
 
 def main() -> int:
     slowest_ms = 0.0
-    near = ((spread_out,) * 2, (clustered,) * 2, (of_equal_work, smaller))
-    for tuned, called in (*near, (of_equal_work, out_of_reach), (of_many_kinds, out_of_reach)):
+    for tuned, called in CASES:
         problems: dict[Problem, None] = {}
         while len(problems) < ENTRIES:
             problems[tuned()] = None
@@ -97,7 +107,7 @@ def main() -> int:
         print(f"a new shape among {ENTRIES:,} entries, {name}: {found_ms:.2f} ms")
     few_ms, many_ms = storing_ms(1000), storing_ms(4000)
     print(f"storing a winner: {few_ms:.1f} ms in a run of 1,000 rows, {many_ms:.1f} ms of 4,000")
-    return int(slowest_ms > BAR_MS or many_ms > 2 * few_ms)
+    return int(slowest_ms > LONGEST_LOOK_UP_MS or many_ms > 2 * few_ms)
 
 
 if __name__ == "__main__":

@@ -33,10 +33,12 @@ from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape, read_workload
 from tuner.store.files import to_plain
 
+YARDSTICK_GROUP = "yardstick"
 YARDSTICKS = (
-    "group=yardstick,batch=4,heads=16,q_len=4096,head_dim=128,dtype=bf16,causal=true",
-    "group=yardstick,batch=16,heads=32,kv_heads=8,q_len=1,kv_len=4096,head_dim=128,dtype=bf16",
+    "batch=4,heads=16,q_len=4096,head_dim=128,dtype=bf16,causal=true",
+    "batch=16,heads=32,kv_heads=8,q_len=1,kv_len=4096,head_dim=128,dtype=bf16",
 )
+# These columns of a PEERS file are no library's time on the row's own problem.
 _NO_PEER = re.compile("^(floor|best|ours)_|_(fp8|deterministic)_")
 _WORD = re.compile(r"\S*\[.*?\]|\S+")
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -54,6 +56,8 @@ class PeerRow:
 
 @dataclass(frozen=True)
 class Pair:
+    """Our time and the peers' times on one problem."""
+
     line: dict[str, Any]  # a row of `bench --json`
     peers_us: dict[str, float]
 
@@ -100,10 +104,10 @@ def main(
     for line in (line for bench in benches for line in bench["rows"]):
         if times_us := peer_times(rows, Problem(**line["problem"])):
             pairs.append(Pair(line, times_us))
-        elif line["group"] != "yardstick":
+        elif line["group"] != YARDSTICK_GROUP:
             warn(f"no peer was timed on {line['title']}")
     click.echo(f"{benches[0]['device']['name']}; microseconds a call, back to back")
-    compared = [pair for pair in pairs if pair.line["group"] != "yardstick"]
+    compared = [pair for pair in pairs if pair.line["group"] != YARDSTICK_GROUP]
     print_rows(compared)
     print_groups(compared)
     print_yardstick(pairs)
@@ -131,18 +135,25 @@ def peer_times(rows: Sequence[PeerRow], problem: Problem) -> dict[str, float]:
 
 def shape_words(problem: Problem) -> frozenset[str]:
     """As a PEERS file has them. It gives a ragged row no dtype but FP8, and no `causal`."""
-    p = problem
-    words = [f"h{p.heads}/{p.kv_heads}", f"d{p.head_dim}"]
-    if p.ragged:
-        window = "-" if p.window_left is None else p.window_left
-        words += [f"q[{p.q_lens}]", f"k[{p.kv_lens}]", f"page{p.page_size}", f"window{window}"]
-        return frozenset([*words, *[p.kv_dtype] * (p.kv_dtype != "same")])
-    words[0] = words[0].removesuffix(f"/{p.heads}")
-    words += [f"b{p.batch}", f"q{p.q_len}", f"k{p.kv_len}", p.kv_dtype if p.fp8_query else p.dtype]
-    stated = {f"dtype={p.dtype}", "align=bottom_right", "layout=bhld", "operation=backward"}
-    stated |= {"fp8_query", f"kv_dtype={p.kv_dtype}"} if p.fp8_query else set()
-    stated |= {"causal"} if p.q_len == 1 and p.align == "bottom_right" else set()
-    return frozenset([*words, *p.features - stated])
+    if problem.ragged:
+        window = "-" if problem.window_left is None else problem.window_left
+        words = [f"h{problem.heads}/{problem.kv_heads}", f"d{problem.head_dim}", f"window{window}"]
+        words += [f"q[{problem.q_lens}]", f"k[{problem.kv_lens}]", f"page{problem.page_size}"]
+        return frozenset(words if problem.kv_dtype == "same" else [*words, problem.kv_dtype])
+    heads = f"h{problem.heads}/{problem.kv_heads}".removesuffix(f"/{problem.heads}")
+    words = [f"b{problem.batch}", heads, f"q{problem.q_len}", f"k{problem.kv_len}"]
+    words += [f"d{problem.head_dim}", problem.kv_dtype if problem.fp8_query else problem.dtype]
+    unwritten = {
+        f"dtype={problem.dtype}",
+        "align=bottom_right",
+        "layout=bhld",
+        "operation=backward",
+    }
+    if problem.fp8_query:
+        unwritten |= {"fp8_query", f"kv_dtype={problem.kv_dtype}"}
+    if problem.q_len == 1 and problem.align == "bottom_right":
+        unwritten.add("causal")
+    return frozenset([*words, *problem.features - unwritten])
 
 
 def measure(
@@ -154,7 +165,8 @@ def measure(
     rows = [row for row in read_workload(workload) if not groups or row.group in groups]
     if not (rows := [row for row in rows if peer_times(peers, row.problem)]):
         raise click.UsageError("no peer was timed on any of these rows")
-    rows += [row for row in map(parse_shape, YARDSTICKS) if peer_times(peers, row.problem)]
+    yardsticks = (parse_shape(f"{shape},group={YARDSTICK_GROUP}") for shape in YARDSTICKS)
+    rows += [row for row in yardsticks if peer_times(peers, row.problem)]
     shapes = tuple(f"{r.problem.as_shape()},group={r.group or 'other'}" for r in rows)
     request = Request(shapes=shapes, budget_s=budget)
     return to_plain(bench(request, "own", warn=warn, timing=TimingMethod.BACK_TO_BACK))

@@ -1,9 +1,11 @@
 """Tunes the Triton example against `triton.autotune`, over the same 100 configs. Needs a GPU.
 
+\b
     python -m scripts.bench_python_kernel race     # both from empty caches, then the winners
     python -m scripts.bench_python_kernel flaws    # with a config that faults and a wrong one
 
-Each time is that of a whole new process. It exits with status 1 if a bar is missed.
+Each time is that of a whole new process. `race` exits with status 1 unless we finish three times as
+soon with a config as fast, and `flaws` unless both flawed configs are rejected.
 """
 
 import importlib
@@ -32,7 +34,7 @@ from tuner.store.run import Run, read_run
 EXAMPLE = Path(__file__).parents[1] / "examples/python_kernels/triton_flash.toml"
 SHAPE = "batch=4,heads=16,q_len=2048,head_dim=64,dtype=fp16,causal=true"
 PROBLEM = parse_shape(SHAPE).problem
-_SOONER = 3.0
+_SOONER = 3.0  # how many times as soon as `triton.autotune` the tuner must finish
 _ROUNDS = 15
 _MOST_ERROR = 4e-3  # two units in the last place of fp16, for outputs from 2 to 4
 

@@ -46,13 +46,13 @@ FINAL_S = 0.3
 
 
 @dataclass(frozen=True)
-class Watched:
+class MeasuredRun:
     run: Run
     seconds: float
     resident_bytes: int  # the peak of the tuner and its largest child, the worker
 
 
-def watch(device: str, *flags: str, poll: Callable[[], None] = lambda: None) -> Watched:
+def run_quick(device: str, *flags: str, poll: Callable[[], None] = lambda: None) -> MeasuredRun:
     """Runs `tune --quick` with an empty cache."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "tuner", "--quick", "--json", "--device", device, *flags]
@@ -68,21 +68,22 @@ def watch(device: str, *flags: str, poll: Callable[[], None] = lambda: None) -> 
             seconds, printed = time.monotonic() - start, process.stdout.read()
         if process.returncode:
             raise click.ClickException(f"{' '.join(command)} failed")
-        return Watched(read_run(Path(json.loads(printed)["run"])), seconds, peak)
+        return MeasuredRun(read_run(Path(json.loads(printed)["run"])), seconds, peak)
 
 
-def default_of(problem: Problem, device: Device) -> tuple[Family, Config]:
+def first_start(problem: Problem, device: Device) -> tuple[Family, Config]:
     family = next(f for f in map(built_in, NAMES) if not f.refusal(problem, device))
     return family, family.starts(problem, problem.variant(), device)[0]
 
 
 def pace(device: str) -> Iterator[str]:
-    watched = watch(device)
-    timed = sum(trial.status == "ok" for trial in watched.run.trials)
+    """With no workload, so the run covers the device."""
+    measured = run_quick(device)
+    timed = sum(trial.status == "ok" for trial in measured.run.trials)
     yield (
         f"quick, empty cache, {len(os.sched_getaffinity(0))} cores: {timed} "
-        f"checked and timed trials in {watched.seconds:.1f} s, "
-        f"{timed / watched.seconds:.1f} a second"
+        f"checked and timed trials in {measured.seconds:.1f} s, "
+        f"{timed / measured.seconds:.1f} a second"
     )
 
 
@@ -91,7 +92,7 @@ def false_gains(device: str) -> Iterator[str]:
     gains = finals = 0
     with Supervisor(device) as supervisor:
         for row in read_workload("default", on_cpu=device == "cpu"):
-            family, config = default_of(row.problem, supervisor.facts.device)
+            family, config = first_start(row.problem, supervisor.facts.device)
             subject = AttentionSubject(supervisor, row.problem, {family.name: family})
             subject.load()
             trial = subject.trial(Candidate(family.name, config))
@@ -105,9 +106,9 @@ def false_gains(device: str) -> Iterator[str]:
 
 
 def scaling(device: str) -> Iterator[str]:
-    def measure(shapes: int, trials: int) -> Watched:
+    def measure(shapes: int, trials: int) -> MeasuredRun:
         texts = (f"batch=2,heads=4,q_len={128 + n},head_dim=64" for n in range(shapes))
-        return watch(device, f"--trials={trials}", *(f"--shape={text}" for text in texts))
+        return run_quick(device, f"--trials={trials}", *(f"--shape={text}" for text in texts))
 
     base = measure(shapes=1, trials=8)
     for name, larger in (("trials", measure(1, 80)), ("shapes", measure(10, 8))):
@@ -126,7 +127,7 @@ def capped(device: str) -> Iterator[str]:
         torch.cuda.mem_get_info(device)[0] - CAP_BYTES, dtype=torch.uint8, device=device
     )
     free = [torch.cuda.mem_get_info(device)[0]]
-    run = watch(
+    run = run_quick(
         device, "--trials=6", poll=lambda: free.append(torch.cuda.mem_get_info(device)[0])
     ).run
     del ballast
@@ -140,10 +141,11 @@ def capped(device: str) -> Iterator[str]:
 
 
 def long_check(device: str) -> Iterator[str]:
+    """The memory that the check takes on a sequence whose scores would not fit."""
     backend = open_backend(device)
     heads = 1 if device == "cpu" else 8
     problem = Problem(1, heads, 65536, 64, dtype="bf16", causal=True)
-    family, config = default_of(problem, backend.device)
+    family, config = first_start(problem, backend.device)
     binary = build(family.source(problem.variant(), config, backend.device))
     kernel = Kernel(backend, family, problem.variant(), config, binary)
     inputs, verdicts = random_inputs(problem, backend.torch_device), []

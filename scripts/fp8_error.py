@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 HEADS, ROWS, KEYS, HEAD_DIM = 4, 128, 8192, 128
-SHARPNESS = (1, 4)  # the standard deviation of the scores
+SPREADS = (1, 4)  # the standard deviation of the scores
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 # The types of Q, of K and V, and of the probabilities.
 CALLS = {
@@ -29,18 +29,19 @@ def stored(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, weight_type: torch.dtype) -> Tensor:
     scores = query @ key.mT / HEAD_DIM**0.5
+    # The gain lifts small probabilities into FP8's range, as in the check's yardstick.
     weights = 256 * (scores - scores.amax(-1, keepdim=True)).exp()
     return weights.to(weight_type).double() @ value / weights.sum(-1, keepdim=True)
 
 
-def relative_error(sharpness: float, *types: torch.dtype) -> float:
+def relative_error(spread: float, *types: torch.dtype) -> float:
     """The error's root mean square over the output's."""
     generator = torch.Generator().manual_seed(0)
     query, key, value = (
         torch.randn(HEADS, length, HEAD_DIM, dtype=torch.float64, generator=generator)
         for length in (ROWS, KEYS, KEYS)
     )
-    query *= sharpness
+    query *= spread
     query_type, cache_type, weight_type = types
     exact = attention(query, key, value, torch.float64)
     tensors = stored(query, query_type), stored(key, cache_type), stored(value, cache_type)
@@ -49,10 +50,11 @@ def relative_error(sharpness: float, *types: torch.dtype) -> float:
 
 
 def main() -> None:
-    print("| call |", " | ".join(f"scores of spread {n}" for n in SHARPNESS), "|")
-    print("|---|" + "--:|" * len(SHARPNESS))
+    print("| call |", " | ".join(f"scores of spread {spread}" for spread in SPREADS), "|")
+    print("|---|" + "--:|" * len(SPREADS))
     for name, types in CALLS.items():
-        print(f"| {name} |", " | ".join(f"{relative_error(n, *types):.1%}" for n in SHARPNESS), "|")
+        errors = (f"{relative_error(spread, *types):.1%}" for spread in SPREADS)
+        print(f"| {name} |", " | ".join(errors), "|")
 
 
 if __name__ == "__main__":

@@ -240,15 +240,13 @@ def chess() -> None:
         network(torch.empty(batch, 64, 112), sdpa)
 
 
-KINDS: dict[Callable[[], None], torch.dtype] = {
-    **dict.fromkeys(
-        (prompts, padded_prompts, chunked_prompts, decoding, draft_tokens), torch.bfloat16
-    ),
-    **dict.fromkeys((windows, latent_heads, relative_biases), torch.bfloat16),
-    **dict.fromkeys((image_diffusion, video_diffusion, proteins), torch.bfloat16),
-    **dict.fromkeys((text_encoders, speech_encoders, vision_encoders), torch.float16),
-    **dict.fromkeys((windowed_vision, chess), torch.float16),
-}
+_IN_BF16 = (
+    *(prompts, padded_prompts, chunked_prompts, decoding, draft_tokens, windows, latent_heads),
+    *(relative_biases, image_diffusion, video_diffusion, proteins),
+)
+_IN_FP16 = (text_encoders, speech_encoders, vision_encoders, windowed_vision, chess)
+# Each is a group of the workload, which has them in this order.
+KINDS = dict.fromkeys(_IN_BF16, torch.bfloat16) | dict.fromkeys(_IN_FP16, torch.float16)
 
 
 @contextlib.contextmanager

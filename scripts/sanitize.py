@@ -37,7 +37,7 @@ from tuner.operations.inputs import random_inputs
 FAMILIES = ("hopper", "mma", "simt", "hopper.backward", "mma.backward")
 TOOLS = ("memcheck", "racecheck")
 CASES = 3  # for each config
-# Launches are planned for so few, so that small problems give a persistent block several tiles.
+# Launches are planned for this many, so that a persistent block gets several tiles of a small case.
 MULTIPROCESSORS = 4
 
 
@@ -99,7 +99,7 @@ def sample(family: Family, device: Device, count: int, seed: int) -> list[tuple[
 def variants(
     chooser: random.Random, family: Family, device: Device, turn: int
 ) -> Iterator[Variant]:
-    """Some for this turn, of which the family may serve any or none."""
+    """Up to 20 candidates for this turn. The caller takes the first that the family serves."""
     operation, ragged = family.operation.name, turn % 2 == 1
     for _ in range(20):
         variant = Variant("fp16", 128, 128, "none", False)

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Compares attn_implementation="tuner" with "eager" on the installed Transformers' architectures.
 
-python -m scripts.sweep_transformers [ARCHITECTURE]...
+\b
+    python -m scripts.sweep_transformers [ARCHITECTURE]...
 
 Each is built tiny and run unpadded and padded on either side, on a prompt and in cached
 generation. The exit status is 1 if any is wrong.
@@ -145,18 +146,18 @@ def _working_reference(architecture: str, gain: float) -> tuple[PreTrainedModel,
 
 @contextmanager
 def _intercepted(name: str, query_factor: float = 1) -> Iterator[list[bool]]:
-    """Notes of each call whether its mask is boolean, and with a factor makes it slightly wrong."""
-    calls: list[bool] = []
+    """Yields for each call whether its mask was boolean. A `query_factor` plants an error."""
+    boolean_masks: list[bool] = []
     function = AttentionInterface()[name]
 
     def counting(module: Any, query: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         mask = arguments[2] if len(arguments) > 2 else keywords.get("attention_mask")
-        calls.append(mask is not None and mask.dtype == torch.bool)
+        boolean_masks.append(mask is not None and mask.dtype == torch.bool)
         return function(module, query * query_factor, *arguments, **keywords)
 
     AttentionInterface.register(name, counting)
     try:
-        yield calls
+        yield boolean_masks
     finally:
         AttentionInterface.register(name, function)
 
@@ -220,11 +221,11 @@ class Reference:
         found, name, as_default = partial(Finding, self.architecture), "loading", []
         try:
             ours = self.twin(implementation)
-            with _intercepted(implementation) as calls:
+            with _intercepted(implementation) as boolean_masks:
                 for name, (use, expected) in self.cases.items():
                     if _agree(actual := _run(use, ours), expected):
                         continue
-                    if not (any(calls) and self.agrees_with_default(name, actual)):
+                    if not (any(boolean_masks) and self.agrees_with_default(name, actual)):
                         return found(Outcome.WRONG, f"{name}: differs from eager", numeric=True)
                     as_default.append(name)
         except huggingface.ModelRefused as error:
@@ -234,7 +235,7 @@ class Reference:
         detail = f"{type(ours).__name__}: {', '.join(self.cases)}"
         if as_default:
             detail += f"; as the default and not as eager: {', '.join(as_default)}"
-        if not calls:
+        if not boolean_masks:  # no call reached our function
             return found(Outcome.OWN_CODE, detail)
         with _intercepted(implementation, query_factor=PLANTED_FACTOR):
             if all(_agree(_run(use, ours), expected) for use, expected in self.cases.values()):

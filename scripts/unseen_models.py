@@ -33,7 +33,8 @@ _PLAIN: dict[str, Any] = {}
 _DROPOUT: dict[str, Any] = {"dropout": 0.1}
 _LEARNT: dict[str, Any] = {"mask_gradient": True}
 
-# The sizes are batch, heads, KV heads, queries, keys and head size. The last is what training adds.
+# A row has the kind, the model, the call, and the fields that training adds (None: it has no such
+# call). A call's numbers are batch, heads, KV heads, queries, keys and head size.
 _CALLS = (
     ("short prompts", "Qwen2.5 7B", "1 28 4 96 96 128 causal", _PLAIN),
     ("short prompts", "GPT-2 medium", "4 16 16 200 200 64 causal fp16", _DROPOUT),
@@ -86,12 +87,10 @@ def _problem(text: str) -> Problem:
     return parse_shape(",".join(cells + ["dtype=bf16"] * ("fp16" not in words))).problem
 
 
-CALLS = tuple(
-    ModelCall(
-        kind,
-        model,
-        _problem(text),
-        None if added is None else replace(_problem(text), operation="backward", **added),
-    )
-    for kind, model, text, added in _CALLS
-)
+def _call(kind: str, model: str, text: str, added: dict[str, Any] | None) -> ModelCall:
+    problem = _problem(text)
+    training = None if added is None else replace(problem, operation="backward", **added)
+    return ModelCall(kind, model, problem, training)
+
+
+CALLS = tuple(_call(*row) for row in _CALLS)
