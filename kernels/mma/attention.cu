@@ -118,7 +118,7 @@ DEVICE void attend_dense(const AttentionArgs& args, const Schedule& schedule) {
   Work work(args, schedule);
   if (work.batch >= unsigned(args.batch)) return;  // the last section may be short
   // Following a summary slows the loop by a tenth, so a tile that it would not help has its own.
-  if (MASK_BLOCKS && MASK != MASK_NONE && schedule.summary >= 0) {
+  if (kSkipsBlocks && schedule.summary >= 0) {
     QueryTile(args, work).prefetch(work);
     gpu::wait_for_previous_kernel();
     if (Steps(args, schedule, work).finds_structure()) {

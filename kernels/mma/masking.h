@@ -127,7 +127,7 @@ class Masking {
       const float score = scoring.deferred_score(product);
       return WITH_ALIBI ? slopes_.apply(score, i, j, step_key) : score;
     });
-    if (work.skips ? is_fetched_ : MASK != MASK_NONE) {
+    if (steps.skips() ? is_fetched_ : MASK != MASK_NONE) {
       for_each_score(scores, [&](float score, int i, int j) {
         return Scoring::masked(score, reader_.bias(i, j));
       });

@@ -5,13 +5,15 @@
 #include "common/mask_blocks.h"
 #include "mma/scheduler.h"
 
+constexpr bool kSkipsBlocks = MASK_BLOCKS && MASK != MASK_NONE;
+
 // Each lane keeps one word of the summary of the tile's rows. Whole warps call these together.
 class Steps {
  public:
   DEVICE Steps(const AttentionArgs& args, const Schedule& schedule, const Work& work)
       : args_(args), work_(work), summary_(schedule.summary) {}
 
-  DEVICE bool skips() const { return work_.skips; }
+  DEVICE bool skips() const { return kSkipsBlocks && work_.skips; }
 
   // Whether the mask hides any of the tile's cells, or leaves any unchanged.
   DEVICE bool finds_structure() {

@@ -4,6 +4,7 @@ Distances are products of ratios of doubles, taken in a fixed order, so that the
 gets the same bits and picks the same entry.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -24,7 +25,6 @@ MAX_RATIO = 4.0  # how far each of a problem's `extents` may be from an entry's
 
 # An entry must equal a problem in every other field, those that are added later included.
 _MATCHED_LOOSELY = {*SIZES, *RAGGED_FIELDS, "causal", "align", "mask_shape", "layout"}
-_shared = operator.attrgetter(*(f.name for f in fields(Problem) if f.name not in _MATCHED_LOOSELY))
 
 _Pattern = tuple[str | None, ...]
 _Group = tuple[_Pattern, tuple[str, ...]]  # with the kernels of an entry's choices
@@ -91,7 +91,13 @@ def kind(problem: Problem) -> tuple[object, ...]:
     # A lone query at the last key sees every key, causal or not.
     at_bottom_right = problem.align == "bottom_right" or problem.ragged
     at_last_key = problem.q_len == 1 and (at_bottom_right or problem.kv_len == 1)
-    return problem.causal and not at_last_key, batch_kind(problem), *_shared(problem)
+    return problem.causal and not at_last_key, batch_kind(problem), *_shared(type(problem))(problem)
+
+
+@functools.cache
+def _shared(problem_type: type[Problem]) -> Callable[[Problem], tuple[object, ...]]:
+    names = (field.name for field in fields(problem_type) if field.name not in _MATCHED_LOOSELY)
+    return operator.attrgetter(*names)
 
 
 def extents(problem: Problem) -> Sizes:
