@@ -1,6 +1,7 @@
 """After `preload` nothing is compiled, and without it nothing is compiled during a capture."""
 
 import gc
+import itertools
 import random
 import sys
 
@@ -11,7 +12,7 @@ import tuner
 from tests import devices
 from tests.runtime.answers import assert_right, entry, normal, qkv, write_lookup
 from tuner.core.problem import Problem
-from tuner.families import NAMES, built_in
+from tuner.families import ALL_NAMES, built_in
 from tuner.runtime import catalog, loading, preloading
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where `preload` loads
@@ -78,14 +79,33 @@ def test_a_capture_gets_pytorch_and_one_warning_until_preload(nothing_loaded, wo
     assert capture() != "torch"
 
 
+KINDS = {
+    "plain": {},
+    "masked": {"mask": "bool", "mask_shape": "b1qk"},
+    "fp8": {"kv_dtype": "e4m3"},
+    "backward": {"operation": "backward"},
+    "deterministic": {"operation": "backward", "deterministic": True},
+}
+
+
 @pytest.mark.parametrize("gpu", [devices.H100, devices.T4, devices.MI300X], ids=lambda d: d.slug)
 @pytest.mark.parametrize("head_dim", [32, 128, 256])
-def test_preload_knows_every_default_of_a_gpu(gpu, head_dim):
-    step, chooser = Problem(1, 8, 1, head_dim, kv_len=100), random.Random(0)
+@pytest.mark.parametrize("kind", KINDS)
+def test_preload_knows_every_default_of_a_gpu(gpu, head_dim, kind):
+    step, chooser = Problem(1, 8, 1, head_dim, kv_len=100, **KINDS[kind]), random.Random(0)
     variant = step.variant()
-    for family in (f for f in map(built_in, NAMES) if not f.refusal(step, gpu)):
+    for family in (f for f in map(built_in, ALL_NAMES) if not f.refusal(step, gpu)):
         known = {recipe.config for recipe in preloading._defaults(family, step, variant, gpu)}
         for _ in range(30):
             batch, q_len, kv_len = (round(2 ** chooser.uniform(0, top)) for top in (7, 11, 15))
-            problem = Problem(batch, 8, q_len, head_dim, chooser.choice([1, 8]), kv_len)
-            assert family.starts(problem, variant, gpu)[0] in known, (family.name, problem)
+            sizes = (batch, 8, q_len, head_dim, chooser.choice([1, 8]), kv_len)
+            problem = Problem(*sizes, **KINDS[kind])
+            assert known.issuperset(family.starts(problem, variant, gpu)[:1]), family.name
+
+
+def test_preload_leaves_out_the_starts_of_other_cards_and_of_other_kinds_of_call():
+    mma, step, gpu = built_in("mma"), Problem(1, 8, 1, 64, kv_len=100), devices.H100
+    known = {recipe.config for recipe in preloading._defaults(mma, step, step.variant(), gpu)}
+    lengths = itertools.product((1, 16, 64, 80, 300, 4096), repeat=2)
+    problems = (Problem(8, 8, q_len, 64, kv_len=kv_len) for q_len, kv_len in lengths)
+    assert known <= {config for p in problems for config in mma.starts(p, step.variant(), gpu)}

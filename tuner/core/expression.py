@@ -107,6 +107,12 @@ class Expression:
     def __call__(self, values: Mapping[str, Any]) -> Any:
         return self._remembered(*map(values.__getitem__, self.names))
 
+    def conditions(self) -> list["Expression"]:
+        """The parts that `and` joins, all of which must hold."""
+        if not (isinstance(self._tree, ast.BoolOp) and isinstance(self._tree.op, ast.And)):
+            return [self]
+        return [Expression(ast.unparse(part), self.names) for part in self._tree.values]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Expression, (self.text, self.names, self.remembered)
 

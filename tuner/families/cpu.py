@@ -1,5 +1,7 @@
 """Vector instructions and threads, on x86-64 and Arm."""
 
+from collections.abc import Sequence
+
 from tuner.backends.plan import Launch, Plan
 from tuner.core.config import Config
 from tuner.core.device import Device
@@ -51,12 +53,14 @@ class Cpu(Family):
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
         return Plan((Launch(self.entry, min(config["nthreads"], device.multiprocessors)),))
 
-    def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
+    def settled(
+        self, points: Sequence[Config], problem: Problem, variant: Variant, device: Device
+    ) -> list[Config]:
         """Each has the first of the space's thread counts that takes in all of this CPU's."""
         counts = map(int, self.space.parameters["nthreads"])
         nthreads = min((n for n in counts if n >= device.multiprocessors), default=_MAX_THREADS)
-        points = super().starts(problem, variant, device)
-        return [Config(point, nthreads=nthreads) for point in points]
+        configs = super().settled(points, problem, variant, device)
+        return [Config(config, nthreads=nthreads) for config in configs]
 
 
 def too_few_registers(rows: int, vectors: int, device: Device) -> str | None:

@@ -162,18 +162,26 @@ class Family(ABC):
 
         If none does, the default is the fitting config that differs least from the first.
         """
-        listed = self.space.starting_points(facts(problem, device))
-        points = [self.complete(values) for values in listed or [Config()]]
-        if fitting := [point for point in points if self._fits(problem, variant, point, device)]:
-            return list(dict.fromkeys(fitting))
+        points = self.space.starting_points(facts(problem, device)) or [Config()]
+        if fitting := self.settled(points, problem, variant, device):
+            return fitting
+        first = self.complete(points[0])
 
         def steps_away(config: Config) -> int:
             return sum(
-                abs(p.legal.index(config[name]) - p.legal.index(points[0][name]))
+                abs(p.legal.index(config[name]) - p.legal.index(first[name]))
                 for name, p in self.parameters.items()
             )
 
-        return sorted(self.configs(problem, variant, device), key=steps_away)[:1]
+        nearest = sorted(self.configs(problem, variant, device), key=steps_away)[:1]
+        return self.settled(nearest, problem, variant, device)
+
+    def settled(
+        self, points: Sequence[Config], problem: Problem, variant: Variant, device: Device
+    ) -> list[Config]:
+        """The starting points as whole configs for this problem, less those that do not fit."""
+        configs = dict.fromkeys(map(self.complete, points))
+        return [config for config in configs if self._fits(problem, variant, config, device)]
 
     def _fits(self, problem: Problem, variant: Variant, config: Config, device: Device) -> bool:
         varies = self._breaks_determinism(problem, config)

@@ -1,6 +1,6 @@
 """The mma family: one CUDA/HIP source over each architecture's 16-bit matrix instruction."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tuner.backends.plan import Launch, Plan
@@ -86,9 +86,11 @@ class Mma(Family):
             if config["occupancy"] <= Shape(variant, config, device).resident_blocks():
                 yield config
 
-    def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
+    def settled(
+        self, points: Sequence[Config], problem: Problem, variant: Variant, device: Device
+    ) -> list[Config]:
         """Where a summary of the mask costs little, the default is the first start with one."""
-        starts = super().starts(problem, variant, device)
+        starts = super().settled(points, problem, variant, device)
         scores = problem.batch * problem.heads * problem.q_len * problem.kv_len
         if not (
             starts

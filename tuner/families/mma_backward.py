@@ -1,7 +1,7 @@
 """The backward pass on the mma family's matrix layer."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from itertools import accumulate
@@ -87,15 +87,20 @@ class MmaBackward(Family):
         return config["ordered"]
 
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
+        points = self.space.starting_points(facts(problem, device))
+        return self.settled(points, problem, variant, device)
+
+    def settled(
+        self, points: Sequence[Config], problem: Problem, variant: Variant, device: Device
+    ) -> list[Config]:
         """The problem and the card settle the switches, so the space lists each start only once."""
         switches = {"ordered": problem.deterministic, "swizzle": device.vendor == "nvidia"}
 
-        def settled(values: Config) -> Config:
+        def switched(values: Config) -> Config:
             is_one_tile = problem.kv_len <= self.complete(values)["nbatch_fa"]
-            return self.complete({**switches, "one_kernel": is_one_tile, **values})
+            return Config({**switches, "one_kernel": is_one_tile, **values})
 
-        points = dict.fromkeys(map(settled, self.space.starting_points(facts(problem, device))))
-        return [point for point in points if self._fits(problem, variant, point, device)]
+        return super().settled([*map(switched, points)], problem, variant, device)
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
         return _Planner(problem, BackwardShape(variant, config, device)).plan()

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -104,6 +104,13 @@ class UserKernel(Family):
         return self._fitting(self.space, problem, device)
 
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
+        listed = self.space.starting_points(padded_facts(problem, device))
+        fitting = self.settled(listed, problem, variant, device)
+        return fitting or self.settled([Config()], problem, variant, device)
+
+    def settled(
+        self, points: Sequence[Config], problem: Problem, variant: Variant, device: Device
+    ) -> list[Config]:
         """What a start leaves out takes the first value that fits."""
 
         def first(values: Config) -> list[Config]:
@@ -113,9 +120,7 @@ class UserKernel(Family):
             except UsageError:
                 return []
 
-        listed = self.space.starting_points(padded_facts(problem, device))
-        points = dict.fromkeys(point for values in listed for point in first(values))
-        return list(points) or first(Config())
+        return list(dict.fromkeys(config for values in points for config in first(values)))
 
     def space_refusal(self, problem: Problem, device: Device) -> str | None:
         """Why no config can be tried on this problem. Raises UsageError for a bad expression."""

@@ -11,7 +11,7 @@ from tuner.backends import open_backend
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.problem import RAGGED_SIZES, SIZES, Problem, Variant
-from tuner.core.space import facts
+from tuner.core.space import Space, facts
 from tuner.core.workload import read_workload
 from tuner.families.family import Family
 from tuner.runtime import catalog, loading
@@ -20,8 +20,8 @@ from tuner.runtime.loading import Recipe
 from tuner.runtime.ragged.sizes import largest_in_bucket
 from tuner.store.evidence import may_lend
 
-# Facts that differ between calls of one kind.
-_VARYING = {*SIZES, *RAGGED_SIZES, "causal", "align", "mask_shape", "layout"}
+# Facts that differ between dense calls of one kind.
+_VARYING = {*SIZES, "causal", "align", "mask_shape", "layout"}
 # The tokens and the longest query of 64 sequences, for each `Phase` of store/ragged.py.
 _PHASES = ((64, 1), (256, 4), (2048, 2048), (8192, 128))
 
@@ -78,16 +78,25 @@ def _defaults(family: Family, problem: Problem, variant: Variant, device: Device
     probes = [probe for probe in probes if not family.refusal(probe, device)]
     # Where no starting point fits, the default is searched for.
     configs = [config for probe in probes for config in family.starts(probe, variant, device)[:1]]
-    sized = [s for s in family.space.starts if s.when and _VARYING & set(s.when.names)]
-    for start in family.space.starts if probes and sized else ():
-        fixed = start not in sized
-        if fixed and start.when and not start.when(facts(problem, device)):
-            continue
-        if not family.config_refusal(variant, config := family.complete(start.values), device):
-            configs.append(config)
-            if fixed:  # it applies at every size, so those after it never do
-                break
-    pairs = itertools.product(configs, probes)
+    for values, is_certain in _possible_starts(family.space, problem, device):
+        settled = [family.settled([values], probe, variant, device) for probe in probes]
+        configs += itertools.chain(*settled)
+        if is_certain and all(settled):  # so those after it are never the default
+            break
+    pairs = itertools.product(dict.fromkeys(configs), probes)
     return [
         Recipe(family, variant, c, p) for c, p in pairs if not family.size_refusal(p, c, device)
     ]
+
+
+def _possible_starts(
+    space: Space, problem: Problem, device: Device
+) -> Iterator[tuple[Config, bool]]:
+    """Those that may apply at some size, each with whether it applies at every size."""
+    known = facts(problem, device)
+    varying = _VARYING.union(RAGGED_SIZES if problem.ragged else ())
+    for start in space.starts:
+        conditions = start.when.conditions() if start.when else []
+        fixed = [holds for holds in conditions if varying.isdisjoint(holds.names)]
+        if all(holds(known) for holds in fixed):
+            yield start.values, fixed == conditions
