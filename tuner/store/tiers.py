@@ -10,7 +10,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from pathlib import Path
 
 from tuner.core.device import Device
@@ -91,12 +91,12 @@ def kind(problem: Problem) -> tuple[object, ...]:
     # A lone query at the last key sees every key, causal or not.
     at_bottom_right = problem.align == "bottom_right" or problem.ragged
     at_last_key = problem.q_len == 1 and (at_bottom_right or problem.kv_len == 1)
-    return problem.causal and not at_last_key, batch_kind(problem), *_shared(type(problem))(problem)
+    return problem.causal and not at_last_key, batch_kind(problem), *_shared(fields(problem))(problem)
 
 
 @functools.cache
-def _shared(problem_type: type[Problem]) -> Callable[[Problem], tuple[object, ...]]:
-    names = (field.name for field in fields(problem_type) if field.name not in _MATCHED_LOOSELY)
+def _shared(declared: tuple[Field[object], ...]) -> Callable[[Problem], tuple[object, ...]]:
+    names = (field.name for field in declared if field.name not in _MATCHED_LOOSELY)
     return operator.attrgetter(*names)
 
 
