@@ -22,6 +22,7 @@ class Effort:
     final_share: float = 0.3  # of a problem's time
     class_seconds: float = 0.0  # of a class's search, where rows are tuned by class
     covering_seconds: float = 0.0  # of a whole run that covers a device
+    least_search: float = 0.5  # of a class on a GPU, as a share of what a row costs without one
 
 
 QUICK = Effort(
@@ -35,7 +36,8 @@ QUICK = Effort(
     neighbours=False,
     final_share=0.2,
     class_seconds=1.0,
-    covering_seconds=50.0,
+    covering_seconds=54.0,
+    least_search=0.9,
 )
 FULL = Effort(
     "full",

@@ -22,8 +22,7 @@ _ROWS_AHEAD = 4  # their compiles run meanwhile, and take about as long as so ma
 _RUNNERS_UP = 3
 _FINAL_S = 0.3
 _SHORTEST_SEARCH_S = 0.3
-# Of a row's own cost, unless that would overdraw a user's budget. A CPU's includes its compiles.
-_LEAST_SEARCH, _LEAST_CPU_SEARCH = 0.5, 1.0
+_LEAST_CPU_SEARCH = 1.0  # as Effort.least_search; a CPU's search includes its compiles
 _COMPILES_PER_CORE_S = 0.6
 _MOST_AHEAD = 2.5  # compiles for each core; further proposals wait for results
 _PRIOR_ROWS = 2
@@ -161,7 +160,8 @@ class ClassRun:
         rank = self._ranks[task.problem]
         seconds = spare_s * _claim(rank) / self._claims_left[position]
         if rank == 1 and (self._campaign.covers_device or not task.strict_budget):
-            return max(seconds, (_LEAST_CPU_SEARCH if self._is_cpu else _LEAST_SEARCH) * row_s)
+            least = _LEAST_CPU_SEARCH if self._is_cpu else task.effort.least_search
+            return max(seconds, least * row_s)
         return seconds if seconds >= _SHORTEST_SEARCH_S else 0.0
 
     def _row_s(self) -> float:
