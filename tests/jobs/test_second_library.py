@@ -1,11 +1,15 @@
 """A library other than PyTorch as the baseline, through the ordinary pipeline."""
 
+import functools
+import time
 from dataclasses import dataclass
 
 import pytest
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from tests.jobs.broken import Broken
 from tuner.core.config import Config
+from tuner.jobs.bench import bench
 from tuner.jobs.lookups.standing import Judge
 from tuner.jobs.reproduce.originals import read_original
 from tuner.jobs.tune.progress import Progress
@@ -60,6 +64,31 @@ def test_it_is_checked_wins_and_is_named_in_the_entry_and_the_report(monkeypatch
     text = (result.run / "report.md").read_text()
     assert "Other stays" in text and "Other right" in text
     assert "PyTorch's fastest" not in text
+
+
+@functools.cache
+def plan(seconds, problem):
+    time.sleep(seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planner(LibraryKernel):
+    """It makes a plan at its first call on each problem, as cuDNN does."""
+
+    library: Library = OTHER
+    features: frozenset[str] = frozenset({"dtype=fp32", "dropout"})
+    planning_s: float
+
+    def _bind(self, inputs):
+        return lambda *tensors: plan(self.planning_s, inputs.problem) or sdpa(*tensors[:3])
+
+
+def test_bench_leaves_planning_out_of_a_time_under_dropout(monkeypatch):
+    baselines = (Planner(backend="ready", planning_s=0), Planner(backend="plans", planning_s=1))
+    monkeypatch.setattr(FORWARD, "baselines", baselines)
+    shape = "batch=1,heads=1,q_len=64,head_dim=64,dtype=fp32,dropout=0.1"
+    (line,) = bench(Request(shapes=(shape,), device="cpu", budget_s=1), "own").rows
+    assert line.backends["plans"].time_us < 1e6
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,6 +97,8 @@ class LoadedProblem:
         if outcome.status != "ok":
             return outcome
         attend, tensors = self._attend(built), self.inputs.tensors
+        if _is_outside(built) and self._problem.dropout:
+            attend(*tensors)  # its check had no dropout, and a first call may make a plan
         time_us = self._once_us(attend)
         if time_us < _HOPELESS * self._anchored.anchor_us + _LAUNCH_US:
             time_us = self._anchored.time_us(self._meter(built, attend, time_us))

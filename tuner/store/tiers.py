@@ -91,11 +91,8 @@ def kind(problem: Problem) -> tuple[object, ...]:
     # A lone query at the last key sees every key, causal or not.
     at_bottom_right = problem.align == "bottom_right" or problem.ragged
     at_last_key = problem.q_len == 1 and (at_bottom_right or problem.kv_len == 1)
-    return (
-        problem.causal and not at_last_key,
-        batch_kind(problem),
-        *_shared(fields(problem))(problem),
-    )
+    shared = _shared(fields(problem))(problem)
+    return problem.causal and not at_last_key, batch_kind(problem), *shared
 
 
 @functools.cache
