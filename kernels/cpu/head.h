@@ -76,7 +76,7 @@ class Head {
   INLINED const KeyElement* key(int index) const { return find(keys_, index); }
   INLINED const KeyElement* value(int index) const { return find(values_, index); }
 
-  // Fills `capacity` rows and returns how many are real. The others repeat the last real one.
+  // Finds up to `capacity` rows and returns how many. Copies of the last fill up its vector.
   int find_rows(long long first, int capacity, Row* rows) const {
     const int group = args_.heads / args_.kv_heads;
     const int count = min<long long>(capacity, row_count(args_, sequence_) - first);
@@ -85,7 +85,8 @@ class Head {
       rows[index] = row(kv_head_ * group + member, position);
       if (++member == group) member = 0, ++position;
     }
-    for (int index = count; index < capacity; ++index) rows[index] = rows[count - 1];
+    const int filled = min(round_up(count, kLanes), capacity);
+    for (int index = count; index < filled; ++index) rows[index] = rows[count - 1];
     return count;
   }
 
@@ -113,7 +114,7 @@ class Head {
     return static_cast<Type*>(tensor) + sequence_.row_offset(strides, head, position);
   }
 
-  Row row(int head, int position) const {
+  INLINED Row row(int head, int position) const {
     return {start<const QueryElement>(args_.query, args_.query_strides, head, position),
             MASK == MASK_NONE
                 ? nullptr
@@ -123,7 +124,7 @@ class Head {
             sequence_.keys_seen_by(position),
             head,
             position,
-            Dropout(args_).of_row(sequence_.batch, head, position),
+            WITH_DROPOUT ? Dropout(args_).of_row(sequence_.batch, head, position) : 0,
             alibi_slope(args_, sequence_.batch, head),
             sequence_.diagonal_key(position)};
   }
