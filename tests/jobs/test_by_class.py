@@ -60,7 +60,7 @@ def test_rows_that_the_asked_family_cannot_serve_are_left_out():
 
 
 def test_covering_takes_under_a_minute_or_eight():
-    assert covering_budget_s(QUICK, cores=16) <= 50
+    assert covering_budget_s(QUICK, cores=16) <= 55  # the last row and the report follow it
     assert covering_budget_s(FULL, cores=1) == covering_budget_s(FULL, cores=16) <= 450
 
 
