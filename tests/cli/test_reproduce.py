@@ -16,7 +16,7 @@ from tests.report import runs
 from tuner.cli.main import main
 from tuner.core.workload import parse_shape
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
 _KERNEL = """#define FAULT {fault}
 #include "broken.cpp"

@@ -14,6 +14,8 @@ from tuner.families import built_in
 from tuner.jit.cases import awkward_cases
 from tuner.jit.check import check
 
+pytestmark = pytest.mark.slow
+
 # One card for each code path; the others' architectures take fewer samples.
 MATRIX_PATHS = (devices.T4, devices.A100, devices.MI300X, devices.RX_7900_XTX, devices.RX_9070_XT)
 PLAIN_PATHS = (devices.GTX_1080, devices.MI210)

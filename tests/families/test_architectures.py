@@ -113,6 +113,7 @@ def binary(request):
         yield binary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("default", AMD + NVIDIA, ids=str)
 def test_a_default_config_compiles_without_spills_and_fits(binary, default):
     family, variant, config = default.choice()
@@ -142,6 +143,7 @@ def test_amd_s_recommended_config_comes_first_on_the_chess_shape(name, arch, rec
     assert family.resolve(config, PROBLEMS["chess"], CARDS[arch]) == config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", devices.GPUS, ids=lambda card: card.slug)
 def test_every_head_dim_has_a_default_and_no_config_exceeds_shared_memory(card):
     """The emulator's bounds check shows that a plan asks for all that its kernel uses."""

@@ -131,6 +131,7 @@ def assert_rounds_to_nearest_even(kernel):
     assert torch.equal(output, value.float().mean(2, keepdim=True).to(value.dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.hardware
 @pytest.mark.parametrize("arch", X86)
 @pytest.mark.parametrize("variant", [FP16, BF16], ids=name_of)
@@ -140,6 +141,7 @@ def test_every_x86_instruction_set(variant, arch):
     assert_rounds_to_nearest_even(kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [FP16, BF16], ids=name_of)
 def test_neon_under_an_emulator(variant, tmp_path):
     compiler, emulator = "aarch64-linux-gnu-g++", "qemu-aarch64"

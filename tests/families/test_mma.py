@@ -160,6 +160,7 @@ def test_a_share_of_the_resident_blocks_prefetches_and_one_on_each_at_least(
     assert plan(CHESS, config).launches[0].integers[-1] == blocks
 
 
+@pytest.mark.slow
 def test_every_parameter_changes_the_code_or_the_launch():
     problem = Problem(1, 8, 512, 32, kv_heads=2, mask="bool")
     base = FAMILY.complete({"occupancy": 3})

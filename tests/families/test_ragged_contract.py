@@ -197,6 +197,7 @@ def with_further(inputs, **tensors):
     return inputs.changed(further={**inputs.further, **tensors})
 
 
+@pytest.mark.slow
 @each(*VARIANTS)
 def test_the_defaults_pass_the_whole_check(subject):
     for kernel in subject.kernels:

@@ -70,6 +70,7 @@ def test_a_real_package_is_left_in_place(tmp_path):
     assert (ended.stdout, "changes nothing" in ended.stderr) == ("theirs\n", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "when"),
     [("cpu", "early"), ("cpu", "late"), pytest.param("cuda", "early", marks=pytest.mark.gpu)],

@@ -22,6 +22,8 @@ from tuner.jobs.doctor.contract.backward import BACKWARD_INPUTS
 from tuner.jobs.doctor.contract.hard_inputs import GPU_ONLY, HARD_INPUTS
 from tuner.jobs.doctor.contract.ragged import RAGGED_INPUTS
 
+pytestmark = pytest.mark.slow
+
 LONG_SUM = "a long sum does not overflow fp16, q_len=1"
 BIAS = "a contiguous bias with 43 keys"
 

@@ -166,6 +166,7 @@ def assert_launches_as_python_does(stand_in, problem, tuned, device, addresses):
     return len(launches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["cuda", "hip"])
 def test_launches_are_those_of_python_on_thousands_of_shapes(runtime, request):
     stand_in, chooser, counts = request.getfixturevalue(runtime), random.Random(0), []
@@ -303,6 +304,7 @@ def two_vendors(tmp_path_factory):
     return export(folder / "out", folder)
 
 
+@pytest.mark.slow
 def test_nvcc_builds_the_example(two_vendors, tmp_path):
     sources = [*two_vendors.glob("*.cu"), EXAMPLE]
     flags = ("-arch=sm_90", "--no-compress", f"-I{two_vendors}")

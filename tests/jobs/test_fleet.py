@@ -87,6 +87,7 @@ def run_when(results, process, condition):
     pytest.fail("the tuner ended too soon")
 
 
+@pytest.mark.slow
 def test_a_lost_node_loses_no_trial_and_the_lookup_matches_a_local_run(
     tmp_path, results, monkeypatch
 ):
@@ -124,6 +125,7 @@ def test_a_lost_node_loses_no_trial_and_the_lookup_matches_a_local_run(
     assert {final.problem for final in resumed.finals} == set(SHAPES)
 
 
+@pytest.mark.slow
 def test_a_ragged_row_is_tuned_on_a_node():
     shape = "heads=4,head_dim=128,q_lens=1*3,kv_lens=20..90*3,page_size=16"
     result = tuner.tune(quick=True, shape=shape, device="cpu", ray="local", trials=1, budget=2)

@@ -23,7 +23,7 @@ from tuner.store.lookup import read_lookup
 from tuner.store.records import Candidate
 from tuner.store.run import read_run
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
 ENGINE = Path(__file__).parents[2] / "examples/engine/engine.toml"
 HILL = "echo nps: $((1000 - 30 * ({x} - 5) * ({x} - 5)))"

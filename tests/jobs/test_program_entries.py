@@ -21,6 +21,8 @@ from tuner.jobs.reproduce import reproduction
 from tuner.store.lookup import read_lookup, store_entries, update_lookup
 from tuner.store.run import read_run
 
+pytestmark = pytest.mark.slow
+
 HEAD = """constraints = ["x + y < 12"]
 [parameters]
 x = [1, 2, 3, 4, 5, 6, 7, 8, 9]

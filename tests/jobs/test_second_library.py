@@ -23,7 +23,7 @@ from tuner.store.lookup import read_lookup
 from tuner.store.run import read_run
 from tuner.store.tiers import LookupFile
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 OTHER = Library("other", "Other")
 
 

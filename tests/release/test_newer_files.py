@@ -14,6 +14,8 @@ from tests.release import product
 from tests.release.uses import HERE, SHAPE, read_json
 from tuner.core.workload import parse_shape
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "3d14ec2"
 FOLDER = HERE / "0.1"
 

@@ -7,6 +7,8 @@ import pytest
 from tests.release import interface, product
 from tests.release.uses import RELEASES, Uses, read_json, read_lines
 
+pytestmark = pytest.mark.slow
+
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 

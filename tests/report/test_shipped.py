@@ -7,6 +7,8 @@ from click.testing import CliRunner
 from tuner.cli.main import main
 from tuner.core.paths import shipped
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("storage", ["python", "pyarrow"])
 @pytest.mark.parametrize("run", sorted(shipped("results").glob("runs/*")), ids=lambda run: run.name)

@@ -9,6 +9,8 @@ import torch
 import tuner
 from tuner.core.workload import read_workload
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "diffusers_model.py"
 
 

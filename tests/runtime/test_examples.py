@@ -14,7 +14,7 @@ from tests.runtime.answers import normal, plain_attention
 from tuner.operations.inputs import random_inputs
 from tuner.store.lookup import read_lookup
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -86,6 +86,7 @@ def compare(model, run, results, device, route="tuner", reference="sdpa"):
     return [row.problem for row in read_workload(workload)]
 
 
+@pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(
@@ -101,6 +102,7 @@ def test_a_pretrained_model_on_a_padded_batch(results, kind, name, side):
     assert (problem.mask_shape, problem.causal) == ("b11k", "gpt2" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.parametrize("route", ["tuner", "patch"])
 def test_a_pretrained_model_generates_the_same(results, route):
@@ -214,6 +216,7 @@ def test_a_model_compiles_to_one_graph():
     torch.testing.assert_close(compiled(**batch).logits, model(**batch).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_importing_tuner_first_registers_it_too():
     program = """if True:
         import sys, tuner

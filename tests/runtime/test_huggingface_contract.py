@@ -315,6 +315,7 @@ def test_a_layer_compiles_by_itself(padded):
     torch.testing.assert_close(model(**batch, use_cache=False).logits, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_takes_static_caches_of_several_lengths():
     model, batch = small(transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}), "cpu")
     prompts = [{"input_ids": batch["input_ids"][:1, :length]} for length in (5, 9)]

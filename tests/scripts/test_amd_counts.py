@@ -12,6 +12,8 @@ from tests import devices
 from tests.toolchains import require_compiler
 from tuner.families.limits import resident_warps
 
+pytestmark = pytest.mark.slow
+
 
 def run(*arguments):
     """In a process of its own, whose C++ library is not older than ROCm's."""

@@ -8,6 +8,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from scripts.sweep_transformers import Outcome, Reference, examine, main
 from tuner.runtime import huggingface
 
+pytestmark = pytest.mark.slow
+
 SERVED = {
     "llama": "the usual decoder",
     "bert": "the usual encoder",
