@@ -87,6 +87,7 @@ class MmaBackward(Family):
         return config["ordered"]
 
     def starts(self, problem: Problem, variant: Variant, device: Device) -> list[Config]:
+        """If none fits there is no default: no other config is searched for."""
         points = self.space.starting_points(facts(problem, device))
         return self.settled(points, problem, variant, device)
 

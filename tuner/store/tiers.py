@@ -4,13 +4,11 @@ Distances are products of ratios of doubles, taken in a fixed order, so that the
 gets the same bits and picks the same entry.
 """
 
-import functools
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import Field, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tuner.core.device import Device
@@ -91,14 +89,8 @@ def kind(problem: Problem) -> tuple[object, ...]:
     # A lone query at the last key sees every key, causal or not.
     at_bottom_right = problem.align == "bottom_right" or problem.ragged
     at_last_key = problem.q_len == 1 and (at_bottom_right or problem.kv_len == 1)
-    shared = _shared(fields(problem))(problem)
+    shared = (getattr(problem, f.name) for f in fields(problem) if f.name not in _MATCHED_LOOSELY)
     return problem.causal and not at_last_key, batch_kind(problem), *shared
-
-
-@functools.cache
-def _shared(declared: tuple[Field[object], ...]) -> Callable[[Problem], tuple[object, ...]]:
-    names = (field.name for field in declared if field.name not in _MATCHED_LOOSELY)
-    return operator.attrgetter(*names)
 
 
 def extents(problem: Problem) -> Sizes:
