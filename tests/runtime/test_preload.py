@@ -100,7 +100,7 @@ def test_preload_knows_every_default_of_a_gpu(gpu, head_dim, kind):
             batch, q_len, kv_len = (round(2 ** chooser.uniform(0, top)) for top in (7, 11, 15))
             sizes = (batch, 8, q_len, head_dim, chooser.choice([1, 8]), kv_len)
             problem = Problem(*sizes, **KINDS[kind])
-            assert known.issuperset(family.starts(problem, variant, gpu)[:1]), family.name
+            assert family.starts(problem, variant, gpu)[0] in known, (family.name, problem)
 
 
 def test_preload_leaves_out_the_starts_of_other_cards_and_of_other_kinds_of_call():
