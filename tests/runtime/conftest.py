@@ -1,5 +1,8 @@
 import pytest
 
+import tuner
+from tests.runtime.answers import entry, write_lookup
+from tests.runtime.training import BACKWARD, SHAPE
 from tuner.runtime import catalog
 
 
@@ -24,3 +27,11 @@ def ours_serve(monkeypatch):
     catalog.forget_routes()
     yield
     catalog.forget_routes()
+
+
+@pytest.fixture
+def tuned(results):
+    """Our kernels won both passes of `SHAPE`."""
+    backward = entry(BACKWARD, "cpu.backward", tile_q=64, vectors=2)
+    write_lookup(results / "cpu.json", entry(SHAPE), backward)
+    tuner.use()

@@ -21,7 +21,7 @@ from tests.runtime.test_dropout import (
     theirs,
     tune,
 )
-from tests.runtime.test_training import assert_same, compiled, learning, weighted
+from tests.runtime.training import assert_same, compiled, learning, weighted
 
 plain = contextlib.nullcontext
 counting_flops = functools.partial(FlopCounterMode, display=False)

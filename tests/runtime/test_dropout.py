@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tuner
 from tests.runtime.answers import choice, entry, normal, write_lookup
-from tests.runtime.test_training import (
+from tests.runtime.training import (
     assert_same,
     bias,
     compiled,

@@ -5,7 +5,7 @@ import torch
 
 import tuner
 from tests.runtime.answers import assert_right, normal, qkv
-from tests.runtime.test_training import (
+from tests.runtime.training import (
     assert_same,
     assert_trains,
     bias,
