@@ -22,12 +22,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for tests.sam
 
 from tests.samples import random_config, random_variant
 from tuner.backends import open_backend
+from tuner.backends.compiler import Source
 from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.dtypes import DTYPES
 from tuner.core.problem import Problem, Variant
 from tuner.families import built_in
 from tuner.families.family import Family
+from tuner.families.warpgroups import WarpgroupFamily
 from tuner.jit.build import Builder, build
 from tuner.jit.cases import Case, awkward_inputs
 from tuner.jit.extremes import with_nan_in_padding
@@ -45,10 +47,10 @@ MULTIPROCESSORS = 4
 @click.option("--kernel", "names", type=click.Choice(FAMILIES), multiple=True, default=FAMILIES)
 @click.option("--configs", type=click.IntRange(1), default=4, help="Configs a family.")
 @click.option("--seed", default=0)
-@click.option("--inside", is_flag=True, hidden=True)
-def main(names: tuple[str, ...], configs: int, seed: int, inside: bool) -> None:
+@click.option("--inside", type=click.Choice(TOOLS), hidden=True)
+def main(names: tuple[str, ...], configs: int, seed: int, inside: str | None) -> None:
     if inside:
-        sys.exit(0 if launch_sample(built_in(names[0]), configs, seed) else 1)
+        sys.exit(0 if launch_sample(built_in(names[0]), configs, seed, inside) else 1)
     if not shutil.which("compute-sanitizer"):
         raise click.UsageError("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
     # Starting up under a tool is slow, so all the runs start at once, and the binaries are built
@@ -58,7 +60,8 @@ def main(names: tuple[str, ...], configs: int, seed: int, inside: bool) -> None:
         device = open_backend("cuda").device
         for family in map(built_in, names):
             for choice in sample(family, device, configs, seed):
-                builder.submit(family.source(*choice, device))
+                for tool in TOOLS:
+                    builder.submit(source_for(tool, family, *choice, device))
         clean = [run.result() for run in runs]
     sys.exit(0 if all(clean) else 1)
 
@@ -66,7 +69,7 @@ def main(names: tuple[str, ...], configs: int, seed: int, inside: bool) -> None:
 def sanitize(tool: str, name: str, configs: int, seed: int) -> bool:
     options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "10"]
     options += ["--target-processes", "application-only"]
-    program = [sys.executable, __file__, "--inside", f"--kernel={name}"]
+    program = [sys.executable, __file__, f"--inside={tool}", f"--kernel={name}"]
     result = subprocess.run(
         ["compute-sanitizer", *options, *program, f"--configs={configs}", f"--seed={seed}"],
         # PyTorch's allocator would hide an overrun in the next tensor of its pool.
@@ -79,6 +82,16 @@ def sanitize(tool: str, name: str, configs: int, seed: int) -> bool:
     verdict = "FAILED" if result.returncode else "clean"
     print(f"{name}, {tool}: {verdict}\n{result.stdout}", flush=True)
     return result.returncode == 0
+
+
+def source_for(
+    tool: str, family: Family, variant: Variant, config: Config, device: Device
+) -> Source:
+    """kernels/common/sm90a_async.h says what racecheck needs changed, and why."""
+    source = family.source(variant, config, device)
+    if tool == "racecheck" and isinstance(family, WarpgroupFamily):
+        return replace(source, defines=(*source.defines, ("FOR_RACECHECK", "1")))
+    return source
 
 
 def sample(family: Family, device: Device, count: int, seed: int) -> list[tuple[Variant, Config]]:
@@ -137,11 +150,11 @@ def cases(chooser: random.Random, variant: Variant) -> Iterator[Case]:
         yield Case("NaN in padding", inputs, answer=answer)
 
 
-def launch_sample(family: Family, configs: int, seed: int) -> bool:
+def launch_sample(family: Family, configs: int, seed: int, tool: str) -> bool:
     """Inputs and references stay on the CPU, so the tool sees no kernel but ours."""
     backend, chooser, all_right = open_backend("cuda"), random.Random(seed), True
     choices = sample(family, backend.device, configs, seed)
-    sources = [family.source(*choice, backend.device) for choice in choices]
+    sources = [source_for(tool, family, *choice, backend.device) for choice in choices]
     backend.device = replace(backend.device, multiprocessors=MULTIPROCESSORS)
     if not choices:
         print(f"nothing to run: it serves nothing on {backend.device.name}")

@@ -5,28 +5,44 @@
 
 namespace sm90a {
 
+// compute-sanitizer's racecheck does not see that a lane which arrives after sync_warp speaks for
+// its whole warp, or that a barrier orders load_bytes. scripts/sanitize.py therefore sets this
+// macro, with which every lane arrives and those bytes are copied by a thread.
+#ifndef FOR_RACECHECK
+#define FOR_RACECHECK 0
+#endif
+
 // Completes a phase when its count of arrivals, and the bytes that they announced, have come.
 class Barrier {
  public:
   DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()),
+                 "r"(arrivals * kShares));
   }
 
-  DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  DEVICE void arrive(int shares = kShares) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(shares)
+                 : "memory");
+  }
+
+  // A whole warp calls this, and counts as one arrival.
+  DEVICE void arrive_as_warp() {
+    if (FOR_RACECHECK || threadIdx.x % kWarpSize == 0) arrive(1);
   }
 
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
+    if (FOR_RACECHECK) arrive(kShares - 1);
   }
 
   // Arrives at this barrier's twin in a block of the cluster.
   DEVICE void arrive_in_block(int rank) {
     unsigned twin;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address()), "r"(rank));
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(twin), "n"(kShares)
+                 : "memory");
   }
 
   DEVICE void wait(int parity) {
@@ -40,6 +56,8 @@ class Barrier {
   DEVICE unsigned address() const { return gpu::shared_address(&state_); }
 
  private:
+  static constexpr int kShares = FOR_RACECHECK ? kWarpSize : 1;  // of one arrival
+
   unsigned long long state_;
 };
 

@@ -35,6 +35,12 @@ DEVICE void pin(float (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
+// Tells the compiler that their values are not needed, as before a product that overwrites them.
+template <int kCount>
+DEVICE void forget(float (&registers)[kCount]) {
+  UNROLL for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(registers[i]));
+}
+
 // Waits for the group that writes `accumulators`. The kLater groups committed after it may run on.
 template <int kLater, int kCount>
 DEVICE void wgmma_wait(float (&accumulators)[kCount]) {

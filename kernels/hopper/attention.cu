@@ -1,5 +1,6 @@
 // Flash attention for Hopper: a persistent grid of warp-specialised blocks, on TMA and wgmma.
 #include "hopper/consumer.h"
+#include "hopper/dense_merge.h"
 #include "hopper/producer.h"
 #include "hopper/ragged_merge.h"
 
@@ -23,9 +24,13 @@ tuner_hopper_forward(const __grid_constant__ AttentionArgs args,
                      const __grid_constant__ sm90a::TensorMap value,
                      const __grid_constant__ sm90a::TensorMap output, int section_heads,
                      unsigned group, unsigned group_multiplier, unsigned group_shift,
-                     unsigned box_keys, unsigned box_multiplier, unsigned box_shift) {
-  const Settings settings{
-      section_heads, {group, group_multiplier, group_shift}, {box_keys, box_multiplier, box_shift}};
+                     unsigned box_keys, unsigned box_multiplier, unsigned box_shift,
+                     int whole_tiles, int splits) {
+  const Settings settings{section_heads,
+                          {group, group_multiplier, group_shift},
+                          {box_keys, box_multiplier, box_shift},
+                          whole_tiles,
+                          splits};
   if (gpu::thread_index() == 0) {
     init_barriers();
   } else if (gpu::thread_index() == kWarpSize) {
@@ -66,6 +71,24 @@ KERNEL(kMergeWarps* kWarpSize, 1) tuner_hopper_merge(const __grid_constant__ Att
   gpu::let_next_kernel_start();
   gpu::wait_for_previous_kernel();
   merge_rows(args);
+}
+#endif
+
+#if SPLIT_LAST
+KERNEL(kMergeWarps* kWarpSize, 1)
+tuner_hopper_merge_last(const __grid_constant__ AttentionArgs args, int section_heads,
+                        unsigned group, unsigned group_multiplier, unsigned group_shift,
+                        int whole_tiles, int splits) {
+  merge_last_tiles(
+      args, {section_heads, {group, group_multiplier, group_shift}, {}, whole_tiles, splits});
+}
+#endif
+
+#if DTYPE == DTYPE_FP32
+KERNEL(kHalvingWarps* kWarpSize, 2) tuner_hopper_halve(const __grid_constant__ AttentionArgs args) {
+  gpu::let_next_kernel_start();
+  gpu::wait_for_previous_kernel();
+  halve_blocks(args);
 }
 #endif
 

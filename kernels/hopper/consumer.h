@@ -69,7 +69,7 @@ class Consumer {
     finish_scores<0>(share, mask, scores, true);
     softmax_.start(scores, share.tile());
     share.drop_weights(scores);
-    pv_.take_probabilities(scores);
+    pv_.take_probabilities(scores, units_.values);
   }
 
   DEVICE void step(Share& share) {
@@ -83,7 +83,7 @@ class Consumer {
     share.drop_weights(scores);
     finish_values_after(scores);
     if (rose) softmax_.rescale(output_, exact_);
-    pv_.take_probabilities(scores);
+    pv_.take_probabilities(scores, units_.values);
     exact_.step(output_);
   }
 
@@ -99,7 +99,7 @@ class Consumer {
     softmax_.start(scores, next.tile());
     next.drop_weights(scores);
     finish_values_after(scores);
-    pv_.take_probabilities(scores);
+    pv_.take_probabilities(scores, units_.values);
     finish_tile(share, totals);
     clear_output();
   }
@@ -123,6 +123,7 @@ class Consumer {
 
   DEVICE MaskBlock start_scores(const Share& share, Scores& scores, bool first) {
     const MaskBlock mask = share.mask_block(args_, first);
+    units_ = BlockUnits(args_, share.tile(), share.block_key);
     qk_.await_keys();
     turns_.await();
     qk_.start(scores, share.turn);
@@ -132,7 +133,7 @@ class Consumer {
   template <int kLaterProducts>
   DEVICE void finish_scores(const Share& share, MaskBlock& mask, Scores& scores, bool first) {
     mask.prepare();
-    qk_.finish<kLaterProducts>(scores);
+    qk_.finish<kLaterProducts>(scores, units_.keys);
     qk_.after_product(share.turn, first, share.block_key == share.final_key);
     share.score(args_, mask, scores);
   }
@@ -167,4 +168,5 @@ class Consumer {
   Softmax softmax_;
   ExactSum exact_;
   Output output_;
+  BlockUnits units_;  // of the block whose scores are being formed
 };

@@ -94,7 +94,7 @@ DEVICE void convert_block(StoredRing& stored, Ring& converted, unsigned turn, in
   }
   sm90a::fence_before_async();
   gpu::sync_warp();
-  if (lane_index() == 0) full.arrive();
+  full.arrive_as_warp();
   stored.release(turn);
 }
 

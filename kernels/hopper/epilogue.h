@@ -1,8 +1,9 @@
 // Divides the output by the softmax's sums and writes it; or, for a part of a split tile, leaves
-// both for ragged_merge.h.
+// both as a Partial.
 #pragma once
 
 #include "common/row_end.h"
+#include "hopper/dense_schedule.h"
 #include "hopper/ragged_workspace.h"
 #include "hopper/softmax.h"
 
@@ -15,7 +16,7 @@ class Epilogue {
     const Tile& tile = share_.tile();
     const int rows_left = tile.row_count(args_) - share_.warp_row;
     if (share_.warp_row < 0 || rows_left <= 0) return;
-    const bool is_part = RAGGED_BATCH && tile.splits > 1;
+    const bool is_part = kSplitsTiles && tile.splits > 1;
     UNROLL for (int half = 0; half < 2; ++half) {
       float sum = totals.lane_sum[half];
       sum += gpu::shuffle_xor(sum, 1);
@@ -30,14 +31,7 @@ class Epilogue {
     if (is_part) return;
     // TMA would write the rows that follow a sequence too.
     if (STAGED_OUTPUT && (!RAGGED_BATCH || rows_left >= kWarpRows)) return stage_rows(map);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const Query query = share_.query(half);
-      Element* target =
-          static_cast<Element*>(args_.output) + first_column_ +
-          share_.sequence(args_).row_offset(args_.output_strides, query.head, query.row);
-      store_row<OUTPUT_COLUMNS>(
-          target, exists(half), half, [&](int word) { return output_word(word); }, columns());
-    }
+    UNROLL for (int half = 0; half < 2; ++half) write_row(half);
   }
 
  private:
@@ -62,7 +56,9 @@ class Epilogue {
   DEVICE void write_partial(int half, float maximum, float sum) const {
     const Tile& tile = share_.tile();
     const int index = tile.first_partial + (share_.warp_row + lane_row(half)) * tile.splits;
-    Partial& partial = RaggedWorkspace::of(args_).partials(args_)[index + tile.split];
+    Partial* partials =
+        RAGGED_BATCH ? RaggedWorkspace::of(args_).partials(args_) : dense_partials(args_);
+    Partial& partial = partials[index + tile.split];
     if (leads_row()) partial.reference = maximum, partial.sum = sum;
     UNROLL for (int column = 0; column < OUTPUT_COLUMNS; column += 16) {
       float chunk[4];
@@ -75,29 +71,49 @@ class Epilogue {
     }
   }
 
+  DEVICE void write_row(int half) const {
+    const Query query = share_.query(half);
+    Element* target =
+        static_cast<Element*>(args_.output) + first_column_ +
+        share_.sequence(args_).row_offset(args_.output_strides, query.head, query.row);
+#if DTYPE == DTYPE_FP32
+    UNROLL for (int i = 2 * half; i < OUTPUT_COLUMNS / 2; i += 4) {
+      const float pair[] = {output_[i] * factor_[half], output_[i + 1] * factor_[half]};
+      if (exists(half)) store_floats<2>(target + lane_column() + column_of(i), pair);
+    }
+#else
+    store_row<OUTPUT_COLUMNS>(
+        target, exists(half), half, [&](int word) { return output_word(word); }, columns());
+#endif
+  }
+
   // Normalises accumulators 2 * word and 2 * word + 1, and packs them into one word.
   DEVICE unsigned output_word(int word) const {
     if (word >= OUTPUT_COLUMNS / 4) return 0;
     const float factor = factor_[word % 2];
-    return gpu::pack(output_[2 * word] * factor, output_[2 * word + 1] * factor, Element{});
+    return gpu::pack(output_[2 * word] * factor, output_[2 * word + 1] * factor, Half{});
   }
 
   // Writes a warp's rows to its own buffer in shared memory, which TMA empties in the background.
   DEVICE void stage_rows(const sm90a::TensorMap& map) const {
 #if STAGED_OUTPUT
     OutputPanels& staged = shared().outputs[consumer_warp()];
-    sm90a::wait_for_store_reads();
-    gpu::sync_warp();
-    UNROLL for (int column = 0; column < V_HEAD_DIM; column += 16) {
-      Words<4> words;
-      UNROLL for (int i = 0; i < 4; ++i) words.at[i] = output_word(column / 4 + i);
-      sm90a::store_matrices(staged.at(lane_index() % 16, column + lane_index() / 16 * 8), words);
-    }
-    sm90a::fence_before_async();
-    gpu::sync_warp();
-    sm90a::Corner corner = share_.tile().row_corner(share_.warp_row);
-    UNROLL for (; corner.column < V_HEAD_DIM; corner.column += staged.kWidth) {
-      map.store(corner, staged.bytes + staged.offset(0, corner.column));
+    UNROLL for (int first = 0; first < V_HEAD_DIM; first += kStagedColumns) {
+      const int end = lesser(first + kStagedColumns, V_HEAD_DIM);
+      sm90a::wait_for_store_reads();
+      gpu::sync_warp();
+      UNROLL for (int column = first; column < end; column += 16) {
+        Words<4> words;
+        UNROLL for (int i = 0; i < 4; ++i) words.at[i] = output_word(column / 4 + i);
+        sm90a::store_matrices(staged.at(lane_index() % 16, column - first + lane_index() / 16 * 8),
+                              words);
+      }
+      sm90a::fence_before_async();
+      gpu::sync_warp();
+      sm90a::Corner corner = share_.tile().row_corner(share_.warp_row);
+      UNROLL for (corner.column = first; corner.column < end; corner.column += staged.kWidth) {
+        map.store(corner, staged.bytes + staged.offset(0, corner.column - first));
+      }
     }
 #endif
   }

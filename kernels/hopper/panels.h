@@ -11,14 +11,15 @@ struct alignas(1024) Panels {
   static constexpr int kWidth = 128 / kElementBytes, kCount = ceil_div(kColumns, kWidth);
   static constexpr int kRowBytes = 128, kPanelBytes = kRows * kRowBytes;
 
-  // The byte offset of an element, before swizzling. `column` must be a multiple of 8. Swizzling
+  // The byte offset of an element, before swizzling. It must begin 16 aligned bytes. Swizzling
   // changes nothing where `row` is a multiple of 8 too.
   DEVICE static constexpr int offset(int row, int column) {
     return column / kWidth * kPanelBytes + row * kRowBytes + column % kWidth * kElementBytes;
   }
 
-  // The swizzled address, for any row.
-  DEVICE char* at(int row, int column) { return bytes + (offset(row, column) ^ row % 8 * 16); }
+  // The same after swizzling, for any row.
+  DEVICE static int swizzled(int row, int column) { return offset(row, column) ^ row % 8 * 16; }
+  DEVICE char* at(int row, int column) { return bytes + swizzled(row, column); }
 
   char bytes[kCount * kPanelBytes];
 };

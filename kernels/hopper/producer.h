@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/converter.h"
+#include "hopper/halved_blocks.h"
 #include "hopper/query_loader.h"
 #include "hopper/scheduler.h"
 
@@ -46,7 +47,7 @@ DEVICE void load_values(const AttentionArgs& args, const Settings& settings,
     landed.wait(parities >> stage & 1);
     parities ^= 1 << stage;
     clear_padding(value_buffer(block.turn), {0, kKeys}, block.key, block.tile.head_keys);
-    if (lane_index() == 0) full.arrive();
+    full.arrive_as_warp();
   }));
 }
 #endif
@@ -62,6 +63,18 @@ DEVICE void load_both(const AttentionArgs& args, const Settings& settings, const
   });
   key_ring.drain(turns);
   value_ring.drain(turns);
+}
+
+template <class Panels, class Ring>
+DEVICE void load_halved(const AttentionArgs& args, const HalvedBlocks<Panels>& halved,
+                        Panels* buffers, Ring& ring) {
+  for_each_block([&](const Block& block) {
+    const char* parts = halved.parts(block_number(args, block.tile, block.key));
+    sm90a::Barrier& landed = ring.claim(block.turn);
+    if (lane_index() != 0) return;
+    landed.arrive_expecting(sizeof(Panels));
+    sm90a::load_bytes(buffers + ring.stage(block.turn), parts, sizeof(Panels), landed);
+  });
 }
 
 // The warps beside the consumers that follow the tiles.
@@ -80,6 +93,9 @@ DEVICE void produce(const AttentionArgs& args, const Settings& settings, const T
   load_both(args, settings, maps, s.stored_keys, s.stored_key_ring, s.stored_values,
             s.stored_value_ring);
 #endif
+#elif DTYPE == DTYPE_FP32
+  if (warp == 2) return load_halved(args, halved_values(args), shared().values, value_ring());
+  load_halved(args, halved_keys(args), shared().keys, shared().key_ring);
 #else
   if (warp == 2) return load_values(args, settings, LATENT_VALUES ? maps.key : maps.value);
   if (!LATENT_VALUES) load_keys(args, settings, maps.key);

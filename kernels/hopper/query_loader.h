@@ -6,7 +6,7 @@
 // Interleaved heads are no box that TMA could copy, so four lanes copy each row. Rows past the end
 // are zeroed as far as a consumer's warp has live ones, since its lanes vote on their scores.
 DEVICE void gather_queries(const AttentionArgs& args, const Tile& tile, int first_row,
-                           QueryPanels& panels) {
+                           LandedQueries& panels) {
   constexpr int kChunk = 16 / kFactorBytes, kColumns = round_up(HEAD_DIM, kStepWidth);
   const int live = tile.row_count(args) - first_row, first_column = lane_index() % 4 * kChunk;
   const int end = lesser(round_up(greater(live, 0), kWarpRows), kBlockRows);
@@ -31,11 +31,11 @@ DEVICE void load_queries(const AttentionArgs& args, const sm90a::TensorMap& map)
   auto& ring = shared().query_ring;
   for_each_tile([&](const Tile& tile, unsigned turn) {
     const int first_row = tile.first_row + cluster_rank() * kBlockRows;
-    QueryPanels& panels = shared().queries[ring.stage(turn)];
+    LandedQueries& panels = landed_queries(shared().queries[ring.stage(turn)]);
     if (PACK_HEADS) {
       sm90a::Barrier& full = ring.claim(turn);
       gather_queries(args, tile, first_row, panels);
-      if (lane_index() == 0) full.arrive();
+      full.arrive_as_warp();
       return;
     }
     sm90a::Corner corner = tile.row_corner(first_row);

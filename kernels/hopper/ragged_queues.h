@@ -130,11 +130,7 @@ class QueueSchedule {
     }
   }
 
-  // Which of a split tile's blocks this part takes.
-  DEVICE static Range part(const Tile& tile) {
-    const int each = ceil_div(tile.blocks, tile.splits);
-    return {tile.split * each, (tile.split + 1) * each};
-  }
+  DEVICE static Range part(const Tile& tile) { return tile.even_part(); }
 
  private:
   DEVICE RaggedWorkspace& workspace() const { return RaggedWorkspace::of(args_); }

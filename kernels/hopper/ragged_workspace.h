@@ -1,7 +1,7 @@
 // What the three kernels of a ragged launch hand each other: the plan, and partial results.
 #pragma once
 
-#include "hopper/tile.h"
+#include "hopper/partial.h"
 
 // A sequence's share of a list, whose work or rows are numbered throughout.
 struct alignas(16) Listed {
@@ -40,18 +40,6 @@ DEVICE const Listed* find_listed(const Listed* list, int size, int& next, unsign
   }
   return nullptr;
 }
-
-// One row's result over some of its keys. The output and `sum` are in units of exp(reference).
-// The output keeps the order of a consumer's registers: a chunk has two pairs of columns, 8 apart.
-struct alignas(16) Partial {
-  static constexpr int kChunks = round_up(V_HEAD_DIM, 16) / 4;
-  DEVICE static int column(int chunk, int pair) {
-    return chunk / 4 * 16 + chunk % 4 * 2 + pair * 8;
-  }
-
-  float output[kChunks][4];
-  float reference, sum;
-};
 
 struct alignas(256) RaggedWorkspace {
   DEVICE static RaggedWorkspace& of(const AttentionArgs& args) {

@@ -29,11 +29,13 @@ class Ring {
   // A whole warp calls this.
   DEVICE void release(unsigned turn) {
     if constexpr (kBlocks == 1) {
-      if (lane_index() == 0) empty_[stage(turn)].arrive();
+      empty_[stage(turn)].arrive_as_warp();
     } else {
       if (lane_index() < kBlocks) empty_[stage(turn)].arrive_in_block(lane_index());
     }
   }
+
+  DEVICE void release_as_thread(unsigned turn) { empty_[stage(turn)].arrive(); }
 
   // A block must not end while another may still signal its barriers.
   DEVICE void drain(unsigned turn) {

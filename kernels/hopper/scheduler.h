@@ -15,8 +15,10 @@ using Schedule = QueueSchedule;
 using Schedule = DenseSchedule;
 #endif
 
-// Blocks start where a copy from a page does, or where the mask can be read in aligned vectors.
+// Blocks start where a copy from a page or a halved block does, or where the mask can be read in
+// aligned vectors.
 DEVICE int block_origin(const Settings& settings, int key) {
+  if (kParts == 2) return unsigned(key) / kKeys * kKeys;
   if (PAGED_KEYS) return settings.box_keys.quotient(key) * settings.box_keys.value;
   return key & (MASK == MASK_BOOL || STAGES_MASK || SKIP_BLOCKS ? -16 : -2);
 }
@@ -31,12 +33,10 @@ DEVICE void choose_keys(const AttentionArgs& args, const Settings& settings,
                         const Schedule& schedule, Tile& tile) {
   set_keys(settings, tile,
            tile.keys_of_rows(args, tile.first_row, kTileRows).within(tile.head_keys));
-#if RAGGED_BATCH
-  if (tile.splits == 1) return;
+  if (!kSplitsTiles || tile.splits == 1) return;
   const Range part = schedule.part(tile).within({0, tile.blocks});
   const KeyRange keys{tile.origin + part.begin * kKeys, tile.origin + part.end * kKeys};
   set_keys(settings, tile, keys.within(tile.keys));
-#endif
 }
 
 // The scheduling warp's loop. A final tile with no blocks tells the other warps to stop.
@@ -61,10 +61,8 @@ DEVICE void schedule_tiles(const AttentionArgs& args, const Settings& settings) 
     if (tile.blocks > 0) shared().visible[turn % kTileStages].find(args, tile);
 #endif
     gpu::sync_warp();
-    if (lane_index() == 0) {
-      shared().tiles[turn % kTileStages] = tile;
-      written.arrive();
-    }
+    if (lane_index() == 0) shared().tiles[turn % kTileStages] = tile;
+    written.arrive_as_warp();
     gpu::sync_warp();
     if (tile.blocks == 0) return;
   }

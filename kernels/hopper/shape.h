@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/features.h"
+#include "common/halves.h"
 #include "hopper/panels.h"
 #include "hopper/warpgroups.h"
 
@@ -36,16 +37,51 @@ constexpr bool kConvertsValues = FP8_KEYS != FP8_NONE,
 #if FP8_KEYS
 using ValueElement = Fp16;
 #else
-using ValueElement = Element;
+using ValueElement = Half;
 #endif
 constexpr int kConverterWarps = CONVERTERS ? 4 : 1;
 constexpr int kFactorBytes = FP8_QUERY ? 1 : 2;
 constexpr int kStepWidth = 32 / kFactorBytes;  // of the dimension that one instruction sums over
 
-using QueryPanels = Panels<kBlockRows, HEAD_DIM, kFactorBytes>;
-using KeyPanels = Panels<kKeys, HEAD_DIM, kFactorBytes>;
-using ValuePanels = Panels<kKeys, kValueColumns>;
-using OutputPanels = Panels<kWarpRows, V_HEAD_DIM>;
+// In fp32 a row's low parts follow its high ones, in panels of their own.
+CONSTEXPR int part_column(int part, int columns) { return part * round_up(columns, 64); }
+CONSTEXPR int all_parts(int columns) {
+  return kParts == 1 ? columns : part_column(kParts, columns);
+}
+
+// The products that make one of fp32. wgmma truncates as it adds, so the small ones come first.
+constexpr int kTerms = 2 * kParts - 1;
+CONSTEXPR int left_part(int term) { return term == kTerms - 3 ? kLow : kHigh; }
+CONSTEXPR int right_part(int term) { return term == kTerms - 2 ? kLow : kHigh; }
+
+// kCount values, each as its parts.
+template <int kCount>
+struct Halved {
+  Halved() = default;
+  DEVICE explicit Halved(const float* values) {
+    UNROLL for (int i = 0; i < kCount / 2; ++i) {
+      const float first = values[2 * i], second = values[2 * i + 1];
+      part[kHigh].at[i] = gpu::pack(first, second, ValueElement{});
+      if constexpr (kParts == 2) part[kLow].at[i] = low_pair(first, second, part[kHigh].at[i]);
+    }
+  }
+
+  Words<kCount / 2> part[kParts];
+};
+
+// A wide output is staged in two rounds, since there is room for only half of it.
+constexpr int kStagedColumns = lesser(V_HEAD_DIM, 128);
+
+using QueryPanels = Panels<kBlockRows, all_parts(HEAD_DIM), kFactorBytes>;
+using KeyPanels = Panels<kKeys, all_parts(HEAD_DIM), kFactorBytes>;
+using ValuePanels = Panels<kKeys, all_parts(kValueColumns)>;
+using OutputPanels = Panels<kWarpRows, kStagedColumns>;
+
+// A buffer for Q as TMA fills it. That differs only in fp32, whose values are not yet in parts.
+using LandedQueries = Panels<kBlockRows, all_parts(HEAD_DIM) / kParts, kParts * kFactorBytes>;
+DEVICE LandedQueries& landed_queries(QueryPanels& buffer) {
+  return reinterpret_cast<LandedQueries&>(buffer);
+}
 
 using Scores = float[kKeys / 2];
 using Output = float[OUTPUT_COLUMNS / 2];

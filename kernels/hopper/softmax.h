@@ -82,9 +82,7 @@ class Softmax {
       even = gpu::max(even, scores[i]);
       odd = gpu::max(odd, scores[i + 1]);
     }
-    float largest = gpu::max(even, odd);
-    largest = gpu::max(largest, gpu::shuffle_xor(largest, 1));
-    return gpu::max(largest, gpu::shuffle_xor(largest, 2));
+    return row_max(gpu::max(even, odd));
   }
 
   // Returns whether one of the thread's offsets is too large to use, as that of an empty row is.

@@ -12,7 +12,11 @@ struct Settings {
   int section_heads;  // of a dense batch; see dense_schedule.h
   Divisor group;      // query heads for each KV head
   Divisor box_keys;   // of paged keys: how many one copy moves, which divides a page and a block
+  int whole_tiles;    // with SPLIT_LAST, the keys of all later tiles are split
+  int splits;         // into this many parts
 };
+
+constexpr bool kSplitsTiles = RAGGED_BATCH || SPLIT_LAST;
 
 struct Query {
   int head, row;
@@ -54,6 +58,12 @@ struct Tile {
     first_row = round_up(rows, kConsumerRows) - (ceil_div(rows, kTileRows) - row_tile) * kTileRows;
   }
 
+  // Which of its blocks this part of a split tile takes, if all parts are alike.
+  DEVICE Range even_part() const {
+    const int each = ceil_div(blocks, splits);
+    return {split * each, (split + 1) * each};
+  }
+
   // Where TMA finds one of the head's rows in Q or the output, and a key that is not paged.
   DEVICE sm90a::Corner row_corner(int row) const {
     return {0, RAGGED_BATCH ? ragged.row_start + row : row, head, RAGGED_BATCH ? 0 : batch};
@@ -76,8 +86,8 @@ struct Tile {
     Sequence ragged;
     long long mask_start;  // of a dense batch: where the head's rows begin in the mask
   };
-  int splits, split;  // a ragged tile's keys may be split, and this is then one of the parts
-  int first_partial;  // where the partial results of its head begin
+  int splits, split;  // a tile's keys may be split, and this is then one of the parts
+  int first_partial;  // where the partial results of its head's row 0 would be
 };
 
 // How many heads a sequence has, as tiles count them.

@@ -18,8 +18,8 @@ constexpr int kConsumers = NTHREADS / kWarpgroupThreads - kFirstConsumer,
               kConsumerWarps = 4 * kConsumers;
 
 // The producer keeps few registers and the consumers share the rest. Forward, it needs more where
-// it looks tiles up or converts FP8.
-#if defined(SKIP_BLOCKS) && (SKIP_BLOCKS || RAGGED_BATCH || FP8_KEYS)
+// it looks tiles or blocks up, or converts FP8.
+#if defined(SKIP_BLOCKS) && (SKIP_BLOCKS || RAGGED_BATCH || FP8_KEYS || DTYPE == DTYPE_FP32)
 constexpr int kLeastProducerRegisters = 32, kBackgroundRegisters = 32;
 #else
 constexpr int kLeastProducerRegisters = 24, kBackgroundRegisters = 40;
@@ -35,6 +35,10 @@ constexpr int kProducerRegisters = lesser(56, kPooledRegisters - kConsumers * kC
 // keep it in a uniform register.
 DEVICE int uniform(int value) { return gpu::shuffle(value, 0); }
 
+// The lane's index, for addresses that are needed once a tile. The assembler would keep those for
+// all tiles, and spill them; but it moves no shuffle out of a loop.
+DEVICE int unhoisted_lane() { return gpu::shuffle(lane_index(), lane_index()); }
+
 // A whole warp calls this, and draws one number.
 DEVICE int take_for_warp(sm90a::Counter& counter) {
   return uniform(lane_index() == 0 ? counter.take_next() : 0);
@@ -45,6 +49,12 @@ DEVICE constexpr int half_of(int accumulator) { return accumulator / 2 % 2; }
 DEVICE constexpr int column_of(int accumulator) { return accumulator / 4 * 8 + accumulator % 2; }
 DEVICE int lane_column() { return lane_index() % 4 * 2; }
 DEVICE int lane_row(int half) { return lane_index() / 4 + 8 * half; }
+
+// The largest value among the four lanes that share a row.
+DEVICE float row_max(float value) {
+  value = gpu::max(value, gpu::shuffle_xor(value, 1));
+  return gpu::max(value, gpu::shuffle_xor(value, 2));
+}
 
 // Writes one of a thread's two rows straight from registers. `word(i)` packs accumulators 2i and
 // 2i + 1. Neighbouring lanes swap a word first, so that four lanes fill a 32-byte sector.

@@ -14,10 +14,7 @@ struct Rounded {
     UNROLL for (int i = 0; i < kCount / 2; ++i) {
       const float first = values[2 * i], second = values[2 * i + 1];
       const unsigned high = part[kHigh].at[i] = round_pair(first, second, Half{});
-      if constexpr (kParts == 2) {
-        part[kLow].at[i] =
-            gpu::pack(first - unpack<Half>(&high, 0), second - unpack<Half>(&high, 1), Half{});
-      }
+      if constexpr (kParts == 2) part[kLow].at[i] = low_pair(first, second, high);
     }
   }
 
@@ -30,18 +27,6 @@ DEVICE Factor as_factor(const float* accumulator) {
   UNROLL for (int p = 0; p < kParts; ++p) factor.part[p] = as_left(rounded.part[p]);
   return factor;
 }
-
-// The power of two that puts a tile's largest fp32 value in [2^14, 2^15), where fp16 has room
-// below it for 22 bits of every value that matters.
-struct Scaling {
-  DEVICE explicit Scaling(float largest) {
-    const int exponent = lesser(greater(int(gpu::to_bits(largest) >> 23), 15), 254);
-    factor = gpu::from_bits((254 + 14 - exponent) << 23);
-    inverse = gpu::from_bits((exponent - 14) << 23);
-  }
-
-  float factor, inverse;
-};
 
 // Returns the largest of the threads' values, none of which may be negative. It contains a barrier,
 // and the caller must pass another before it calls again.

@@ -12,7 +12,7 @@
 #pragma once
 
 #include "common/features.h"
-#include "mma/halves.h"
+#include "common/halves.h"
 
 CONSTEXPR bool on_amd() { return MATRIX >= MATRIX_GFX11; }
 

@@ -8,7 +8,7 @@ from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.paths import shipped
 from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div, round_up
-from tuner.families import hopper_ragged, warpgroups
+from tuner.families import hopper_dense, hopper_ragged, warpgroups
 from tuner.families.divisor import divisor
 from tuner.families.family import SERVING_FEATURES, Parameter
 from tuner.families.hopper_shape import Shape
@@ -18,6 +18,9 @@ from tuner.families.warpgroups import PANEL_BYTES, consumers
 
 _SWITCH = (0, 1)
 _COUNTER_BYTES = 16
+_WIDEST_FP32_HEAD = 128
+_NOT_IN_FP32 = ("staged_output", "pack_heads", "staged_mask", "skip_blocks")
+_LEAST_GOOD_FP32_LENGTH = 384
 _REFIT_GAIN = 1.25  # about what a row costs more in the smallest tiles than in the largest
 _LEAST_GOOD_BOX_KEYS = 8  # smaller copies leave TMA too few bytes for each
 
@@ -25,10 +28,7 @@ _LEAST_GOOD_BOX_KEYS = 8  # smaller copies leave TMA too few bytes for each
 class Hopper(warpgroups.WarpgroupFamily):
     name = "hopper"
     path = shipped("kernels") / "hopper" / "attention.cu"
-    features = (RELEASED_FEATURES | SERVING_FEATURES | {"dropout"}) - {
-        "dtype=fp32",
-        "kv_dtype=e4m3fnuz",
-    }
+    features = (RELEASED_FEATURES | SERVING_FEATURES | {"dropout"}) - {"kv_dtype=e4m3fnuz"}
     parameters = {  # noqa: RUF012
         "nthreads": Parameter((256, 384, 512, 640), 384),
         "occupancy": Parameter((1, 2), 1),
@@ -43,6 +43,7 @@ class Hopper(warpgroups.WarpgroupFamily):
         "pack_heads": Parameter(_SWITCH, 0),
         "staged_mask": Parameter(_SWITCH, 0),
         "skip_blocks": Parameter(_SWITCH, 0),
+        "split_last": Parameter(_SWITCH, 0),
         "equal_runs": Parameter(_SWITCH, 0),
         "share_scores": Parameter((0, 1, 2), 0),
         "converters": Parameter(_SWITCH, 0),
@@ -60,9 +61,15 @@ class Hopper(warpgroups.WarpgroupFamily):
             return "hopper has no latent values in FP8"
         if problem.latent and round_up(problem.v_head_dim, 128) > round_up(problem.head_dim, 64):
             return "hopper reads latent values in whole pairs of panels, and the keys have too few"
-        return oversized_head(problem, *LATENT_DIMS) or too_many_rows(problem)
+        if problem.dtype == "fp32" and (problem.ragged or problem.latent or problem.variant().fp8):
+            return "hopper has fp32 only for dense batches, with neither latent values nor FP8"
+        widest = (_WIDEST_FP32_HEAD,) if problem.dtype == "fp32" else LATENT_DIMS
+        return oversized_head(problem, *widest) or too_many_rows(problem)
 
     def suits(self, problem: Problem) -> bool:
+        if problem.dtype == "fp32":
+            # The kernel that halves K and V pays only if many rows then read them.
+            return min(problem.q_len, problem.kv_len) >= _LEAST_GOOD_FP32_LENGTH
         if not problem.ragged:
             # Up to one tile of rows leaves nothing to pipeline, and mma can split the keys.
             return problem.q_len > 64
@@ -98,7 +105,9 @@ class Hopper(warpgroups.WarpgroupFamily):
             shape.shared_bytes,
             shape.registers,
             max(config["nbatch_fa"], shape.output_columns),
-            busy_producer=variant.ragged or variant.fp8 or bool(config["skip_blocks"]),
+            busy_producer=any(
+                (variant.ragged, variant.fp8, config["skip_blocks"], shape.parts > 1)
+            ),
         )
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
@@ -110,7 +119,7 @@ class Hopper(warpgroups.WarpgroupFamily):
             summary = mask_summary("tuner_hopper_mask_blocks", problem, device, _COUNTER_BYTES)
             bits_bytes = mask_bits_bytes(problem) if variant.mask == "bool" else 0
             return Plan((summary.launch, attend), summary.end_bytes + bits_bytes)
-        return Plan((attend,))
+        return hopper_dense.plan(attend, problem, shape, device)
 
 
 def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
@@ -124,6 +133,11 @@ def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
         yield not (variant.ragged or config["skip_blocks"]), "a cluster cannot queue for tiles"
     if config["pack_heads"]:
         yield not (masked or config["staged_output"]), "pack_heads takes no mask or staged_output"
+    if config["split_last"]:
+        yield not (variant.ragged or config["skip_blocks"]), "split_last needs no queue of tiles"
+    if variant.dtype == "fp32":
+        unused = [name for name in _NOT_IN_FP32 if config[name]]
+        yield not unused and config["cluster"] == 1, f"fp32 has no {', '.join(unused) or 'cluster'}"
     if config["equal_runs"]:
         yield variant.ragged, "equal_runs is for ragged batches"
     if config["staged_mask"]:
@@ -150,22 +164,19 @@ def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
 
 def _busiest_rows(problem: Problem, shape: Shape, device: Device) -> int:
     """The rows of all the tiles that the busiest multiprocessor gets, the empty ones included."""
-    packed, cluster = shape.packed_heads(problem), shape.config["cluster"]
-    tiles = (
-        problem.batch * problem.heads // packed * ceil_div(problem.q_len * packed, shape.tile_rows)
-    )
     resident = shape.config["occupancy"]
-    waves = ceil_div(tiles * cluster, device.multiprocessors * resident)
+    waves = ceil_div(shape.tiles(problem), shape.resident_clusters(device))
     return waves * resident * shape.block_rows
 
 
 def _main_launch(problem: Problem, shape: Shape, device: Device) -> Launch:
     config, group = shape.config, problem.heads // problem.kv_heads
     packed = shape.packed_heads(problem)
-    row_tiles = ceil_div(problem.q_len * packed, shape.tile_rows)
-    clusters = device.multiprocessors * config["occupancy"] // config["cluster"]
+    row_tiles, clusters = shape.row_tiles(problem), shape.resident_clusters(device)
+    last = hopper_dense.LastRound(0)
     if not problem.ragged:
-        clusters = min(clusters, problem.batch * problem.heads // packed * row_tiles)
+        last = hopper_dense.last_round(problem, shape, device)
+        clusters = min(clusters, last.whole_tiles + last.parts)
     box_keys = math.gcd(problem.page_size, config["nbatch_fa"] // config["cluster"])
     boxes = {"query": shape.block_rows, "key": box_keys, "value": box_keys, "output": 16}
     section = group // packed
@@ -177,7 +188,7 @@ def _main_launch(problem: Problem, shape: Shape, device: Device) -> Launch:
         grid=(clusters * config["cluster"], 1, 1),
         shared_bytes=shape.shared_bytes,
         tensor_maps=tuple(TensorMap(name, rows, PANEL_BYTES) for name, rows in boxes.items()),
-        integers=(section, *divisor(group), *divisor(box_keys)),
+        integers=(section, *divisor(group), *divisor(box_keys), last.whole_tiles, last.splits),
         cluster=config["cluster"],
         overlap=bool(config["overlap"]),
     )

@@ -2,7 +2,7 @@
 
 from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
-from tuner.core.problem import Problem, ceil_div, round_up
+from tuner.core.problem import Problem, ceil_div
 from tuner.families.hopper_shape import Shape
 
 _THREADS = 256  # of the planning and of the merging kernel
@@ -15,7 +15,7 @@ _CLEARED_ROWS = 256  # by one block, if all rows are unused
 def plan(attend: Launch, problem: Problem, shape: Shape, device: Device) -> Plan:
     config, blocks, rows = shape.config, attend.grid[0], problem.tokens * problem.heads
     fill, packed = config["equal_runs"] or config["split_fill"], shape.packed_heads(problem)
-    team = min(problem.heads // packed * ceil_div(problem.q_len * packed, shape.tile_rows), blocks)
+    team = min(problem.heads // packed * shape.row_tiles(problem), blocks)
     planning = Launch(
         "tuner_hopper_plan",
         _THREADS,
@@ -29,10 +29,9 @@ def plan(attend: Launch, problem: Problem, shape: Shape, device: Device) -> Plan
     # Split tiles have at most 2 * blocks * fill parts in all. The batch's rows would be no bound,
     # since sequences whose offsets overlap count the same rows many times.
     partials = 2 * blocks * fill * min(shape.tile_rows, problem.tokens * packed)
-    partial_bytes = 4 * round_up(shape.variant.v_head_dim, 16) + 16
     return Plan(
         (planning, attend, merge) if fill else (planning, attend),
-        _HEADER_BYTES + 2 * problem.batch * _LISTED_BYTES + partials * partial_bytes,
+        _HEADER_BYTES + 2 * problem.batch * _LISTED_BYTES + partials * shape.partial_bytes,
     )
 
 

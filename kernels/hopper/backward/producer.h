@@ -34,10 +34,12 @@ DEVICE void load_rows(const BackwardArgs& args, const TensorMaps& maps, const Pl
   const StepTerms* terms = Workspace(args).terms(place.row_tile(args, head, row));
   const int stage = turn % NSTAGES;
   sm90a::Barrier& landed = shared().row_ring.claim(turn);
-  landed.arrive_expecting(sizeof(QueryPanels) + sizeof(OutputPanels) + sizeof(StepTerms));
+  if (FOR_RACECHECK) shared().terms[stage] = *terms;
+  landed.arrive_expecting(sizeof(QueryPanels) + sizeof(OutputPanels) +
+                          !FOR_RACECHECK * sizeof(StepTerms));
   load_box<1>(shared().queries[stage], 0, maps.query, corner, landed);
   load_box<1>(shared().output_gradients[stage], 0, maps.output_gradient, corner, landed);
-  sm90a::load_bytes(&shared().terms[stage], terms, sizeof(StepTerms), landed);
+  if (!FOR_RACECHECK) sm90a::load_bytes(&shared().terms[stage], terms, sizeof(StepTerms), landed);
 }
 
 // Tiles are taken in order, and only by running blocks. So the earliest unfinished tile is always
@@ -78,7 +80,7 @@ DEVICE void add_pieces(const BackwardArgs& args, int consumer) {
     sm90a::add_floats(workspace.sums(to.block)[4 * to.piece].quads[0][0].at,
                       shared().pieces[consumer], lesser(kSlices - 4 * to.piece, 4) * sizeof(Slice));
     sm90a::wait_for_store_reads();
-    ring.release(turn);
+    ring.release_as_thread(turn);
     if (ORDERED || BACKGROUND_ROWS) added.advance();
   }
 }

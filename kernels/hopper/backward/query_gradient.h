@@ -81,7 +81,7 @@ class QueryGradient {
   DEVICE static void announce(sm90a::Barrier& written) {
     sm90a::fence_before_async();
     gpu::sync_warp();
-    if (lane_index() == 0) written.arrive();
+    written.arrive_as_warp();
   }
 
   const BackwardArgs& args_;

@@ -146,7 +146,7 @@ DEVICE void hand_over(const Step& step, const Scores& weights) {
     store_floats<4>(slice.quads[i][lane_index()].at, weights + 4 * i);
   }
   gpu::sync_warp();
-  if (lane_index() == 0) written.arrive();
+  written.arrive_as_warp();
 }
 
 DEVICE void take_over(const Step& step, Scores& weights) {

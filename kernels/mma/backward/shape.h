@@ -7,7 +7,7 @@
 // then the columns of dK and dV. To save registers the scores can be formed in several PASSES.
 #pragma once
 
-#include "mma/halves.h"
+#include "common/halves.h"
 
 constexpr bool kOnAmd = MATRIX >= MATRIX_GFX11;
 

@@ -1,0 +1,70 @@
+"""The launches around `hopper`'s for a dense batch: halving fp32, and merging the last tiles."""
+
+from dataclasses import dataclass
+
+from tuner.backends.plan import Launch, Plan
+from tuner.core.device import Device
+from tuner.core.problem import Problem, ceil_div, round_up
+from tuner.families.divisor import divisor
+from tuner.families.hopper_shape import Shape
+
+_THREADS = 256  # of the halving and of the merging kernel
+_MOST_SPLITS = 8
+_MOST_ROUNDS = 2  # of parts
+# What beginning and ending a part costs, and what the merging kernel does, as so many keys.
+_PART_KEYS, _MERGE_KEYS = 192, 256
+
+
+@dataclass(frozen=True)
+class LastRound:
+    """How kernels/hopper/dense_schedule.h ends: all tiles after `whole_tiles` are split."""
+
+    whole_tiles: int
+    split_tiles: int = 0
+    splits: int = 1
+
+    @property
+    def parts(self) -> int:
+        return self.split_tiles * self.splits
+
+
+def last_round(problem: Problem, shape: Shape, device: Device) -> LastRound:
+    tiles, clusters = shape.tiles(problem), shape.resident_clusters(device)
+    if not shape.config["split_last"]:
+        return LastRound(tiles)
+    # Under a band, several rounds end on the first rows, and a single round waits for the last.
+    row = 0 if tiles > clusters else max(problem.q_len - shape.tile_rows, 0)
+    first, last = problem.band
+    keys = min(row + shape.tile_rows + last, problem.kv_len) - max(row + first, 0)
+    left, step = tiles % clusters, shape.config["nbatch_fa"]
+    steps = ceil_div(max(keys, 1), step)
+
+    def cost_keys(splits: int) -> int:
+        each = ceil_div(steps, splits) * step + _PART_KEYS // shape.parts
+        return ceil_div(left * splits, clusters) * each + (splits > 1) * _MERGE_KEYS // shape.parts
+
+    most = min(_MOST_SPLITS, _MOST_ROUNDS * clusters // max(left, 1))
+    splits = min(range(1, most + 1), key=cost_keys)
+    return LastRound(tiles - left, left, splits) if splits > 1 else LastRound(tiles)
+
+
+def plan(attend: Launch, problem: Problem, shape: Shape, device: Device) -> Plan:
+    launches, workspace_bytes = [attend], 0
+    if shape.parts > 1:
+        heads, step = problem.batch * problem.kv_heads, shape.config["nbatch_fa"]
+        blocks = heads * ceil_div(problem.kv_len, step)
+        halve = Launch("tuner_hopper_halve", _THREADS, (blocks, 2, 1), overlap=attend.overlap)
+        launches.insert(0, halve)
+        workspace_bytes += blocks * shape.block_bytes(4) + 2 * 4 * round_up(blocks, 32)
+    if (last := last_round(problem, shape, device)).parts:
+        lanes = 16 if shape.variant.v_head_dim <= 64 else 32
+        grid = (last.split_tiles * shape.tile_rows * lanes // _THREADS, 1, 1)
+        section, group = attend.integers[0], divisor(problem.heads // problem.kv_heads)
+        integers = (section, *group, last.whole_tiles, last.splits)
+        launches.append(
+            Launch(
+                "tuner_hopper_merge_last", _THREADS, grid, integers=integers, overlap=attend.overlap
+            )
+        )
+        workspace_bytes += last.parts * shape.tile_rows * shape.partial_bytes
+    return Plan(tuple(launches), workspace_bytes)
