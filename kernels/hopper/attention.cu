@@ -74,7 +74,7 @@ KERNEL(kMergeWarps* kWarpSize, 1) tuner_hopper_merge(const __grid_constant__ Att
 }
 #endif
 
-#if SPLIT_LAST
+#if SPLITS_LAST
 KERNEL(kMergeWarps* kWarpSize, 1)
 tuner_hopper_merge_last(const __grid_constant__ AttentionArgs args, int section_heads,
                         unsigned group, unsigned group_multiplier, unsigned group_shift,

@@ -31,14 +31,14 @@ class DenseSchedule {
   DEVICE bool place(unsigned round, Tile& tile) const {
     unsigned index = index_in(round);
     tile.splits = 1;
-    if (SPLIT_LAST && index >= settings_.whole_tiles) {
+    if (SPLITS_LAST && index >= settings_.whole_tiles) {
       const unsigned piece = index - settings_.whole_tiles;
       tile.splits = settings_.splits, tile.split = piece % tile.splits;
       index = settings_.whole_tiles + piece / tile.splits;
     }
     if (index >= args_.batch * head_units(args_) * row_tiles_) return false;
     locate(index, tile);
-    if (SPLIT_LAST) {
+    if (SPLITS_LAST) {
       tile.first_partial =
           ((index - settings_.whole_tiles) * kTileRows - tile.first_row) * tile.splits;
     }

@@ -21,6 +21,9 @@ constexpr int kValueColumns = kColumnParts * OUTPUT_COLUMNS;
 // A config for 16-bit biases also serves one in fp32, which has no room in shared memory.
 #define STAGES_MASK (STAGED_MASK && MASK != MASK_BIAS_FP32)
 
+// Blocks that take their tiles from a queue have no last round.
+#define SPLITS_LAST (SPLIT_LAST && !RAGGED_BATCH && !SKIP_BLOCKS)
+
 constexpr int kBlockRows = kConsumers / kColumnParts * kConsumerRows;
 constexpr int kTileRows = CLUSTER * kBlockRows;  // a cluster's blocks share their keys and values
 constexpr int kKeys = NBATCH_FA;

@@ -16,7 +16,7 @@ struct Settings {
   int splits;         // into this many parts
 };
 
-constexpr bool kSplitsTiles = RAGGED_BATCH || SPLIT_LAST;
+constexpr bool kSplitsTiles = RAGGED_BATCH || SPLITS_LAST;
 
 struct Query {
   int head, row;

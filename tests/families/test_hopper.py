@@ -2,9 +2,10 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.devices import A100, H100
-from tests.samples import assert_passes
+from tests.samples import assert_passes, random_case, random_padded_case
 from tests.toolchains import require_compiler
 from tuner.backends import open_backend
 from tuner.core.problem import Problem, Variant, ragged_sizes
@@ -18,6 +19,28 @@ from tuner.operations.inputs import random_inputs
 from tuner.operations.masks import STRUCTURES, hiding, visible
 
 HOPPER = built_in("hopper")
+
+
+@pytest.fixture
+def backend():
+    backend = open_backend()
+    if backend.device.matrix_units != "wgmma":
+        pytest.skip("needs an sm_90 GPU")
+    return backend
+
+
+def kernel_for(backend, problem, values):
+    variant, config = problem.variant(), HOPPER.complete(values)
+    assert HOPPER.config_refusal(variant, config, backend.device) is None
+    return Kernel(
+        backend, HOPPER, variant, config, build(HOPPER.source(variant, config, backend.device))
+    )
+
+
+def splits(problem, device=H100, **values):
+    """Into how many parts the last tiles are split, as the merging kernel is told."""
+    last = HOPPER.plan(problem, problem.variant(), HOPPER.complete(values), device).launches[-1]
+    return last.integers[-1] if last.entry == "tuner_hopper_merge_last" else 1
 
 
 def prefill(head_dim, **options):
@@ -75,7 +98,11 @@ def test_a_near_config_gives_way_only_where_its_tiles_are_far_emptier_than_they_
 
 def test_what_cannot_run_is_refused_before_compiling():
     assert "sm_90" in HOPPER.refusal(prefill(64), A100)
-    assert "does not serve dtype=fp32" in HOPPER.refusal(prefill(64, dtype="fp32"), H100)
+    assert "above 128" in HOPPER.refusal(prefill(136, dtype="fp32"), H100)
+    packed = Problem(heads=8, head_dim=64, dtype="fp32", **ragged_sizes("9 70", "9 70"))
+    assert "fp32 only for dense" in HOPPER.refusal(packed, H100)
+    fp32 = prefill(64, dtype="fp32").variant()
+    assert "fp32 has no staged_output" in HOPPER.config_refusal(fp32, HOPPER.complete({}), H100)
     assert "above 512" in HOPPER.refusal(prefill(520), H100)
     wide = Variant("fp16", 256, 256, "none", softcap=False)
     assert "shared memory" in HOPPER.config_refusal(wide, HOPPER.complete({"nstages": 4}), H100)
@@ -86,10 +113,7 @@ def test_what_cannot_run_is_refused_before_compiling():
 
 
 @pytest.mark.gpu
-def test_random_legal_configs_pass_the_check():
-    backend = open_backend()
-    if backend.device.matrix_units != "wgmma":
-        pytest.skip("needs an sm_90 GPU")
+def test_random_legal_configs_pass_the_check(backend):
     with Builder() as builder:
         builds = [
             (
@@ -115,17 +139,77 @@ def test_random_legal_configs_pass_the_check():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mask", ["bool", "bias"])
-def test_a_mask_applies_beyond_the_blocks_that_a_tile_maps(mask):
-    backend = open_backend()
-    if backend.device.matrix_units != "wgmma":
-        pytest.skip("needs an sm_90 GPU")
+def test_a_mask_applies_beyond_the_blocks_that_a_tile_maps(backend, mask):
     problem = Problem(1, 2, 200, 64, kv_len=40_003, mask=mask, mask_shape="11qk")
-    config = HOPPER.complete({"nbatch_fa": 32, "skip_blocks": 1, "staged_mask": 1})
-    binary = build(HOPPER.source(problem.variant(), config, backend.device))
+    kernel = kernel_for(backend, problem, {"nbatch_fa": 32, "skip_blocks": 1, "staged_mask": 1})
     inputs = peaked(random_inputs(problem, backend.torch_device))
     masks = [visible(structure, problem, backend.torch_device) for structure in STRUCTURES.values()]
     structured = (replace(inputs, mask=hiding(seen, inputs.mask)) for seen in masks)
-    assert_passes(Kernel(backend, HOPPER, problem.variant(), config, binary), inputs, *structured)
+    assert_passes(kernel, inputs, *structured)
+
+
+def test_the_last_tiles_are_split_only_where_that_shortens_the_launch():
+    half_a_round_over = Problem(198, 1, 128, 128, kv_len=4096)  # 132 multiprocessors
+    assert splits(half_a_round_over) == 2
+    assert splits(replace(half_a_round_over, batch=132 + 44)) == 3
+    assert splits(replace(half_a_round_over, causal=True, align="bottom_right")) == 2
+    assert splits(half_a_round_over, split_last=0) == 1
+    assert splits(replace(half_a_round_over, batch=264)) == 1
+    assert splits(replace(half_a_round_over, kv_len=256)) == 1
+    assert splits(Problem(1, 6, 4224, 128, causal=True)) == 1  # it ends on its cheapest tiles
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [4, 30], ids=["one round", "two rounds"])
+@pytest.mark.parametrize(
+    ("options", "values"),
+    [
+        ({"head_dim": 40, "sinks": True, "mask": "bias"}, {"chain_tiles": 1}),
+        ({"causal": True, "align": "bottom_right"}, {"nthreads": 256, "cluster": 2}),
+        ({"kv_heads": 2, "dropout": 0.2}, {"pack_heads": 1, "staged_output": 0}),
+        ({"head_dim": 256, "mask": "bool", "mask_shape": "b11k"}, {}),
+        ({"dtype": "bf16", "kv_dtype": "e4m3", "fp8_query": True}, {"sum_steps": 4}),
+        ({"dtype": "fp32"}, {"staged_output": 0}),
+    ],
+    ids=["sinks", "cluster", "packed heads", "padding", "fp8", "fp32"],
+)
+def test_split_last_tiles_are_joined_rightly(backend, heads, options, values):
+    problem = Problem(
+        **{"batch": 1, "heads": heads, "q_len": 601, "head_dim": 128} | options, kv_len=3003
+    )
+    assert splits(problem, backend.device, **values) > 1
+    inputs = random_inputs(problem, backend.torch_device, optional=True)
+    assert_passes(kernel_for(backend, problem, values), inputs, peaked(inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("q_in_registers", [0, 1])
+def test_fp32_is_accurate_and_has_fp32_s_range(backend, q_in_registers):
+    problem = Problem(1, 2, 130, 64, kv_len=16384, dtype="fp32")
+    values = {"staged_output": 0, "split_last": 0, "q_in_registers": q_in_registers}
+    kernel, inputs = (
+        kernel_for(backend, problem, values),
+        random_inputs(problem, backend.torch_device),
+    )
+    extreme = replace(inputs, query=inputs.query * 1e-20, key=inputs.key * 1e20)
+    assert_passes(kernel, inputs, extreme, unit_normal=True)
+    uneven = inputs.value * torch.logspace(-30, 30, 16384, device=inputs.value.device)[:, None]
+    assert_passes(kernel, *(replace(inputs, value=v) for v in (uneven, inputs.value * 1e-30)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_random_fp32_configs_pass_the_check(backend, seed):
+    chooser = random.Random(seed)
+    widths = {name: chooser.choice([8, 40, 64, 72, 128]) for name in ("head_dim", "v_head_dim")}
+    mask, softcap = chooser.choice(["none", "bias", "bool"]), chooser.choice([None, None, 20.0])
+    problem = Problem(3, 8, 900, dtype="fp32", mask=mask, softcap=softcap, **widths)
+    variant, device = problem.variant(), backend.torch_device
+    config = chooser.choice(list(HOPPER.configs(problem, variant, backend.device)))
+    kernel = kernel_for(backend, problem, config)
+    cases = [*real_cases(random_inputs(problem, device))]
+    cases += [make(chooser, variant, device) for make in 3 * [random_case, random_padded_case]]
+    assert check_fully(kernel, problem, cases).fault is None, config
 
 
 def sample(count, device):
@@ -148,7 +232,7 @@ def sample(count, device):
 def random_problem(choose):
     head_dim = choose([24, 40, 64, 72, 96, 128, 192, 256, 320, 512])
     kv_dtype = choose(["same", "same", "same", "e4m3", "e5m2"])
-    dtype = choose(["fp16", "bf16"])
+    dtype = choose(["fp16", "bf16", "fp32"])
     if page_size := choose([None, None, None, 0, 16, 40]):
         sizes = ragged_sizes("1*20 3*4 700 129", "50..3000*24 1500 129", page_size)
     elif page_size == 0:

@@ -43,7 +43,7 @@ class Hopper(warpgroups.WarpgroupFamily):
         "pack_heads": Parameter(_SWITCH, 0),
         "staged_mask": Parameter(_SWITCH, 0),
         "skip_blocks": Parameter(_SWITCH, 0),
-        "split_last": Parameter(_SWITCH, 0),
+        "split_last": Parameter(_SWITCH, 1),
         "equal_runs": Parameter(_SWITCH, 0),
         "share_scores": Parameter((0, 1, 2), 0),
         "converters": Parameter(_SWITCH, 0),
@@ -133,8 +133,6 @@ def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
         yield not (variant.ragged or config["skip_blocks"]), "a cluster cannot queue for tiles"
     if config["pack_heads"]:
         yield not (masked or config["staged_output"]), "pack_heads takes no mask or staged_output"
-    if config["split_last"]:
-        yield not (variant.ragged or config["skip_blocks"]), "split_last needs no queue of tiles"
     if variant.dtype == "fp32":
         unused = [name for name in _NOT_IN_FP32 if config[name]]
         yield not unused and config["cluster"] == 1, f"fp32 has no {', '.join(unused) or 'cluster'}"

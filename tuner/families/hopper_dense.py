@@ -11,8 +11,9 @@ from tuner.families.hopper_shape import Shape
 _THREADS = 256  # of the halving and of the merging kernel
 _MOST_SPLITS = 8
 _MOST_ROUNDS = 2  # of parts
-# What beginning and ending a part costs, and what the merging kernel does, as so many keys.
-_PART_KEYS, _MERGE_KEYS = 192, 256
+_PART_KEYS = 192  # beginning and ending a part takes about as long as so many 16-bit keys
+_MERGE_WORK = 12e6  # the merging kernel takes as long as so many of a block's multiply-adds
+_SOFTMAX_WORK = 48  # and so does one score's softmax
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class LastRound:
 
 def last_round(problem: Problem, shape: Shape, device: Device) -> LastRound:
     tiles, clusters = shape.tiles(problem), shape.resident_clusters(device)
-    if not shape.config["split_last"]:
+    if not shape.config["split_last"] or shape.config["skip_blocks"]:
         return LastRound(tiles)
     # Under a band, several rounds end on the first rows, and a single round waits for the last.
     row = 0 if tiles > clusters else max(problem.q_len - shape.tile_rows, 0)
@@ -39,9 +40,12 @@ def last_round(problem: Problem, shape: Shape, device: Device) -> LastRound:
     left, step = tiles % clusters, shape.config["nbatch_fa"]
     steps = ceil_div(max(keys, 1), step)
 
-    def cost_keys(splits: int) -> int:
-        each = ceil_div(steps, splits) * step + _PART_KEYS // shape.parts
-        return ceil_div(left * splits, clusters) * each + (splits > 1) * _MERGE_KEYS // shape.parts
+    score_work = (2 * shape.parts - 1) * (problem.head_dim + problem.v_head_dim) + _SOFTMAX_WORK
+    merge_keys = _MERGE_WORK / (shape.config["occupancy"] * shape.block_rows * score_work)
+
+    def cost_keys(splits: int) -> float:
+        each = ceil_div(steps, splits) * step + _PART_KEYS / shape.parts
+        return ceil_div(left * splits, clusters) * each + (splits > 1) * merge_keys
 
     most = min(_MOST_SPLITS, _MOST_ROUNDS * clusters // max(left, 1))
     splits = min(range(1, most + 1), key=cost_keys)

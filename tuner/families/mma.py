@@ -122,7 +122,9 @@ class Mma(Family):
         steps = splits.keys // config["nbatch_fa"]
         one_step = config["one_step"] and steps * splits.count == 1
         early_percent = max(100, config["occupancy"] * config["prefetch_percent"])
-        early_blocks = early_percent * device.multiprocessors // 100
+        early_blocks = (
+            early_percent * device.multiprocessors // 100 if config["prefetch_percent"] else 0
+        )
         launch = Launch(
             "tuner_mma_forward_in_one_step" if one_step else "tuner_mma_forward",
             config["nthreads"],
