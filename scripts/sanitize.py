@@ -95,7 +95,7 @@ def source_for(
 
 
 def sample(family: Family, device: Device, count: int, seed: int) -> list[tuple[Variant, Config]]:
-    """Dense and ragged in turn: the two defaults for long sequences, and then random configs."""
+    """Dense and ragged in turn: two defaults for long sequences, then random configs; and fp32."""
     chooser, found = random.Random(seed), []
     for turn in range(count):
         for variant in variants(chooser, family, device, turn):
@@ -106,6 +106,9 @@ def sample(family: Family, device: Device, count: int, seed: int) -> list[tuple[
             else:
                 found.append((variant, random_config(chooser, family, variant, device)))
             break
+    wide = Variant("fp32", 128, 64, "none", False, family.operation.name)
+    if not family.refusal(prefill(wide), device):
+        found += [(wide, config) for config in family.starts(prefill(wide), wide, device)[:1]]
     return found
 
 
@@ -148,6 +151,8 @@ def cases(chooser: random.Random, variant: Variant) -> Iterator[Case]:
             random_inputs(padded, "cpu", 0, variant.mask == "bias_fp32")
         )
         yield Case("NaN in padding", inputs, answer=answer)
+        one_tile = variant.problem(batch=1, heads=1, q_len=50, kv_len=2500)
+        yield Case("split keys", random_inputs(one_tile, "cpu", 0, variant.mask == "bias_fp32"))
 
 
 def launch_sample(family: Family, configs: int, seed: int, tool: str) -> bool:

@@ -1,7 +1,8 @@
 """Attention calls of real models that no built-in workload has, to judge a tuned card by.
 
-The heads and widths follow each model's config, and the batches and lengths are typical ones. The
-list was fixed before any card was covered, and must not follow the results.
+The heads and widths follow each model's config, and the batches and lengths are typical ones. A
+call is listed before it is first timed, and is never changed to suit a result. The weakest of the
+first 40 led to changes in the kernels, so only those after them are wholly unseen.
 """
 
 from dataclasses import dataclass, replace
@@ -76,6 +77,18 @@ _CALLS = (
     ("proteins", "AlphaFold 2, rows of an alignment", "128 8 8 256 256 32 shared_bias", _LEARNT),
     ("chess", "Leela BT4", "2 32 32 64 64 32 bias fp16", _LEARNT),
     ("chess", "Leela BT4", "200 32 32 64 64 32 bias fp16", _LEARNT),
+    ("padded prompts", "OLMo 2 13B", "4 40 40 1100 1100 128 masked", _PLAIN),
+    ("decoding", "Phi-4", "3 40 10 1 5000 128 cache", None),
+    ("draft tokens", "Qwen2.5 14B with a tree", "1 40 40 60 2500 128 masked", None),
+    ("text encoders", "GTE large", "8 16 16 2000 2000 64 padded fp16", _PLAIN),
+    ("speech encoders", "XLS-R 1B", "4 16 16 1000 1000 80 fp16", _DROPOUT),
+    ("cross-attention", "Stable Diffusion 2.1", "4 5 5 9216 77 64 fp16", _PLAIN),
+    ("relative biases", "DeBERTa-v3 base", "16 12 12 384 384 64 bias fp16", _LEARNT | _DROPOUT),
+    ("relative biases", "WavLM large", "4 16 16 749 749 64 bias fp16", _LEARNT),
+    ("image diffusion", "AuraFlow", "2 12 12 4360 4360 256", _PLAIN),
+    ("windowed vision", "MaxViT small", "512 6 6 49 49 32 shared_bias fp16", _LEARNT),
+    ("proteins", "ProtT5 XL", "4 32 32 800 800 128 shared_bias", _LEARNT),
+    ("proteins", "ESM-2 150M", "16 20 20 350 350 32 padded", _PLAIN),
 )
 
 

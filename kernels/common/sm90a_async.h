@@ -6,8 +6,9 @@
 namespace sm90a {
 
 // compute-sanitizer's racecheck does not see that a lane which arrives after sync_warp speaks for
-// its whole warp, or that a barrier orders load_bytes. scripts/sanitize.py therefore sets this
-// macro, with which every lane arrives and those bytes are copied by a thread.
+// its whole warp, or that a barrier orders load_bytes before a thread's reads. scripts/sanitize.py
+// therefore sets this macro, with which every lane arrives, and what threads will read is copied by
+// a thread.
 #ifndef FOR_RACECHECK
 #define FOR_RACECHECK 0
 #endif

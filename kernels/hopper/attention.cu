@@ -17,20 +17,22 @@ DEVICE void init_barriers() {
 }
 
 // A launch passes plain integers, which are the fields of Settings.
+#define SETTINGS_PARAMETERS                                                           \
+  int section_heads, unsigned group, unsigned group_multiplier, unsigned group_shift, \
+      unsigned box_keys, unsigned box_multiplier, unsigned box_shift, int whole_tiles, int splits
+#define SETTINGS                                                                                  \
+  Settings {                                                                                      \
+    section_heads, {group, group_multiplier, group_shift}, {box_keys, box_multiplier, box_shift}, \
+        whole_tiles, splits                                                                       \
+  }
+
 KERNEL(NTHREADS, OCCUPANCY)
 tuner_hopper_forward(const __grid_constant__ AttentionArgs args,
                      const __grid_constant__ sm90a::TensorMap query,
                      const __grid_constant__ sm90a::TensorMap key,
                      const __grid_constant__ sm90a::TensorMap value,
-                     const __grid_constant__ sm90a::TensorMap output, int section_heads,
-                     unsigned group, unsigned group_multiplier, unsigned group_shift,
-                     unsigned box_keys, unsigned box_multiplier, unsigned box_shift,
-                     int whole_tiles, int splits) {
-  const Settings settings{section_heads,
-                          {group, group_multiplier, group_shift},
-                          {box_keys, box_multiplier, box_shift},
-                          whole_tiles,
-                          splits};
+                     const __grid_constant__ sm90a::TensorMap output, SETTINGS_PARAMETERS) {
+  const Settings settings = SETTINGS;
   if (gpu::thread_index() == 0) {
     init_barriers();
   } else if (gpu::thread_index() == kWarpSize) {
@@ -76,11 +78,8 @@ KERNEL(kMergeWarps* kWarpSize, 1) tuner_hopper_merge(const __grid_constant__ Att
 
 #if SPLITS_LAST
 KERNEL(kMergeWarps* kWarpSize, 1)
-tuner_hopper_merge_last(const __grid_constant__ AttentionArgs args, int section_heads,
-                        unsigned group, unsigned group_multiplier, unsigned group_shift,
-                        int whole_tiles, int splits) {
-  merge_last_tiles(
-      args, {section_heads, {group, group_multiplier, group_shift}, {}, whole_tiles, splits});
+tuner_hopper_merge_last(const __grid_constant__ AttentionArgs args, SETTINGS_PARAMETERS) {
+  merge_last_tiles(args, SETTINGS);
 }
 #endif
 

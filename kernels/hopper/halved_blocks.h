@@ -5,12 +5,18 @@
 #include "common/mask.h"
 #include "hopper/tile.h"
 
+// The blocks of a KV head that the band leaves, which are never none. Only these are halved.
+DEVICE Range seen_blocks(const AttentionArgs& args) {
+  const KeyRange keys = Sequence::dense(args, 0).keys_seen_by_any(0, args.q_len - 1);
+  return {int(unsigned(keys.begin) / kKeys), ceil_div(keys.end, kKeys)};
+}
+
 // One of the two tensors. The workspace has all blocks of K, then their units, then the same for V.
 template <class Panels>
 class HalvedBlocks {
  public:
   DEVICE HalvedBlocks(const AttentionArgs& args, char* start)
-      : start_(start), count_(args.batch * args.kv_heads * ceil_div(args.kv_len, kKeys)) {}
+      : start_(start), count_(args.batch * args.kv_heads * seen_blocks(args).count()) {}
 
   DEVICE char* parts(unsigned number) const { return start_ + number * sizeof(Panels); }
   // What the block's parts must be multiplied by to give its values.
@@ -31,8 +37,11 @@ DEVICE HalvedBlocks<ValuePanels> halved_values(const AttentionArgs& args) {
   return {args, halved_keys(args).end()};
 }
 
+// A tile that sees no key asks for key 0, and any block will do for it.
 DEVICE unsigned block_number(const AttentionArgs& args, const Tile& tile, unsigned key) {
-  return (tile.batch * args.kv_heads + tile.kv_head) * ceil_div(args.kv_len, kKeys) + key / kKeys;
+  const Range seen = seen_blocks(args);
+  return (tile.batch * args.kv_heads + tile.kv_head) * seen.count() +
+         greater(int(key / kKeys) - seen.begin, 0);
 }
 
 struct BlockUnits {
@@ -63,8 +72,9 @@ DEVICE void halve_block(const AttentionArgs& args, const void* tensor, const Row
                         const HalvedBlocks<Panels>& halved) {
   constexpr int kRowChunks = part_column(kLow, kColumns) / 8, kThreads = kHalvingWarps * kWarpSize;
   constexpr int kPasses = ceil_div(kKeys * kRowChunks, kThreads);
-  const unsigned number = gpu::block_x(), blocks = ceil_div(args.kv_len, kKeys);
-  const int kv_head = number / blocks % args.kv_heads, first = number % blocks * kKeys;
+  const unsigned number = gpu::block_x(), blocks = seen_blocks(args).count();
+  const int kv_head = number / blocks % args.kv_heads,
+            first = (seen_blocks(args).begin + number % blocks) * kKeys;
   const Sequence sequence = Sequence::dense(args, number / blocks / args.kv_heads);
   KeyRange kept = sequence.keys_seen_by_any(0, sequence.q_len - 1);
   if (is_padding_mask(args)) {

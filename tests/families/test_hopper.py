@@ -101,6 +101,7 @@ def test_what_cannot_run_is_refused_before_compiling():
     assert "above 128" in HOPPER.refusal(prefill(136, dtype="fp32"), H100)
     packed = Problem(heads=8, head_dim=64, dtype="fp32", **ragged_sizes("9 70", "9 70"))
     assert "fp32 only for dense" in HOPPER.refusal(packed, H100)
+    assert "1 GiB" in HOPPER.refusal(Problem(256, 16, 512, 64, kv_len=32768, dtype="fp32"), H100)
     fp32 = prefill(64, dtype="fp32").variant()
     assert "fp32 has no staged_output" in HOPPER.config_refusal(fp32, HOPPER.complete({}), H100)
     assert "above 512" in HOPPER.refusal(prefill(520), H100)
@@ -146,6 +147,20 @@ def test_a_mask_applies_beyond_the_blocks_that_a_tile_maps(backend, mask):
     masks = [visible(structure, problem, backend.torch_device) for structure in STRUCTURES.values()]
     structured = (replace(inputs, mask=hiding(seen, inputs.mask)) for seen in masks)
     assert_passes(kernel, inputs, *structured)
+
+
+def test_fp32_copies_only_the_keys_that_the_band_leaves():
+    window = {"causal": True, "align": "bottom_right", "window_left": 1024}
+    problem = Problem(1, 32, 512, 128, kv_len=262144, dtype="fp32", **window)
+    config = HOPPER.complete({"staged_output": 0, "split_last": 0})
+    seen_bytes = 32 * 1536 * 2 * 128 * 4
+    needed = HOPPER.plan(problem, problem.variant(), config, H100).workspace_bytes
+    assert seen_bytes <= needed < 1.01 * seen_bytes
+
+
+def test_fp32_under_a_mask_with_blocks_is_left_to_the_family_that_skips_them():
+    assert HOPPER.suits(prefill(64, dtype="fp32", mask="bool", mask_shape="b11k"))
+    assert not HOPPER.suits(prefill(64, dtype="fp32", mask="bool", mask_shape="11qk"))
 
 
 def test_the_last_tiles_are_split_only_where_that_shortens_the_launch():

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from tuner.backends.plan import Launch, Plan, TensorMap
 from tuner.core.config import Config
 from tuner.core.device import Device
+from tuner.core.dtypes import FP32
 from tuner.core.paths import shipped
 from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div, round_up
 from tuner.families import hopper_dense, hopper_ragged, warpgroups
-from tuner.families.divisor import divisor
 from tuner.families.family import SERVING_FEATURES, Parameter
+from tuner.families.hopper_dense import LastRound, Settings
 from tuner.families.hopper_shape import Shape
 from tuner.families.limits import oversized_head, too_many_rows
 from tuner.families.mask_blocks import mask_bits_bytes, mask_summary
@@ -19,6 +20,7 @@ from tuner.families.warpgroups import PANEL_BYTES, consumers
 _SWITCH = (0, 1)
 _COUNTER_BYTES = 16
 _WIDEST_FP32_HEAD = 128
+_MOST_HALVED_BYTES = 2**30
 _NOT_IN_FP32 = ("staged_output", "pack_heads", "staged_mask", "skip_blocks")
 _LEAST_GOOD_FP32_LENGTH = 384
 _REFIT_GAIN = 1.25  # about what a row costs more in the smallest tiles than in the largest
@@ -61,15 +63,15 @@ class Hopper(warpgroups.WarpgroupFamily):
             return "hopper has no latent values in FP8"
         if problem.latent and round_up(problem.v_head_dim, 128) > round_up(problem.head_dim, 64):
             return "hopper reads latent values in whole pairs of panels, and the keys have too few"
-        if problem.dtype == "fp32" and (problem.ragged or problem.latent or problem.variant().fp8):
-            return "hopper has fp32 only for dense batches, with neither latent values nor FP8"
-        widest = (_WIDEST_FP32_HEAD,) if problem.dtype == "fp32" else LATENT_DIMS
-        return oversized_head(problem, *widest) or too_many_rows(problem)
+        if problem.dtype == "fp32":
+            return _fp32_refusal(problem) or too_many_rows(problem)
+        return oversized_head(problem, *LATENT_DIMS) or too_many_rows(problem)
 
     def suits(self, problem: Problem) -> bool:
         if problem.dtype == "fp32":
             # The kernel that halves K and V pays only if many rows then read them.
-            return min(problem.q_len, problem.kv_len) >= _LEAST_GOOD_FP32_LENGTH
+            is_long = min(problem.q_len, problem.kv_len) >= _LEAST_GOOD_FP32_LENGTH
+            return is_long and not problem.mask_has_blocks  # which only mma skips in fp32
         if not problem.ragged:
             # Up to one tile of rows leaves nothing to pipeline, and mma can split the keys.
             return problem.q_len > 64
@@ -106,20 +108,32 @@ class Hopper(warpgroups.WarpgroupFamily):
             shape.registers,
             max(config["nbatch_fa"], shape.output_columns),
             busy_producer=any(
-                (variant.ragged, variant.fp8, config["skip_blocks"], shape.parts > 1)
+                (variant.ragged, variant.fp8, config["skip_blocks"], shape.halves > 1)
             ),
         )
 
     def plan(self, problem: Problem, variant: Variant, config: Config, device: Device) -> Plan:
         shape = Shape(variant, config)
-        attend = _main_launch(problem, shape, device)
+        settings = _settings(problem, shape, device)
+        attend = _main_launch(problem, shape, device, settings)
         if variant.ragged:
             return hopper_ragged.plan(attend, problem, shape, device)
         if config["skip_blocks"]:
             summary = mask_summary("tuner_hopper_mask_blocks", problem, device, _COUNTER_BYTES)
             bits_bytes = mask_bits_bytes(problem) if variant.mask == "bool" else 0
             return Plan((summary.launch, attend), summary.end_bytes + bits_bytes)
-        return hopper_dense.plan(attend, problem, shape, device)
+        return hopper_dense.plan(attend, settings, problem, shape)
+
+
+def _fp32_refusal(problem: Problem) -> str | None:
+    if problem.ragged or problem.latent or problem.variant().fp8:
+        return "hopper has fp32 only for dense batches, with neither latent values nor FP8"
+    keys = problem.batch * problem.kv_heads * 64 * hopper_dense.seen_blocks(problem, 64)
+    columns = round_up(problem.head_dim, 64) + round_up(problem.v_head_dim, 64)
+    # A broadcast K and V may take far less memory than their copy, so its size needs a limit.
+    if keys * columns * FP32.bytes > _MOST_HALVED_BYTES:
+        return f"its copy of K and V in fp32 would pass {_MOST_HALVED_BYTES >> 30} GiB"
+    return oversized_head(problem, _WIDEST_FP32_HEAD)
 
 
 def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
@@ -167,26 +181,31 @@ def _busiest_rows(problem: Problem, shape: Shape, device: Device) -> int:
     return waves * resident * shape.block_rows
 
 
-def _main_launch(problem: Problem, shape: Shape, device: Device) -> Launch:
+def _settings(problem: Problem, shape: Shape, device: Device) -> Settings:
     config, group = shape.config, problem.heads // problem.kv_heads
     packed = shape.packed_heads(problem)
-    row_tiles, clusters = shape.row_tiles(problem), shape.resident_clusters(device)
-    last = hopper_dense.LastRound(0)
-    if not problem.ragged:
-        last = hopper_dense.last_round(problem, shape, device)
-        clusters = min(clusters, last.whole_tiles + last.parts)
-    box_keys = math.gcd(problem.page_size, config["nbatch_fa"] // config["cluster"])
-    boxes = {"query": shape.block_rows, "key": box_keys, "value": box_keys, "output": 16}
     section = group // packed
     if problem.banded or config["skip_blocks"]:
-        section = _section_heads(problem, device, packed, ceil_div(2 * clusters, row_tiles))
+        two_rounds = ceil_div(2 * shape.resident_clusters(device), shape.row_tiles(problem))
+        section = _section_heads(problem, device, packed, two_rounds)
+    box_keys = math.gcd(problem.page_size, config["nbatch_fa"] // config["cluster"])
+    last = LastRound(0) if problem.ragged else hopper_dense.last_round(problem, shape, device)
+    return Settings(section, group, box_keys, last)
+
+
+def _main_launch(problem: Problem, shape: Shape, device: Device, settings: Settings) -> Launch:
+    config, clusters, last = shape.config, shape.resident_clusters(device), settings.last_round
+    if not problem.ragged:
+        clusters = min(clusters, last.whole_tiles + last.parts)
+    keys = settings.box_keys
+    boxes = {"query": shape.block_rows, "key": keys, "value": keys, "output": 16}
     return Launch(
         "tuner_hopper_forward",
         config["nthreads"],
         grid=(clusters * config["cluster"], 1, 1),
         shared_bytes=shape.shared_bytes,
         tensor_maps=tuple(TensorMap(name, rows, PANEL_BYTES) for name, rows in boxes.items()),
-        integers=(section, *divisor(group), *divisor(box_keys), last.whole_tiles, last.splits),
+        integers=settings.integers,
         cluster=config["cluster"],
         overlap=bool(config["overlap"]),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
+from tuner.core.dtypes import FP32
 from tuner.core.problem import Problem, ceil_div, round_up
 from tuner.families.divisor import divisor
 from tuner.families.hopper_shape import Shape
@@ -29,6 +30,22 @@ class LastRound:
         return self.split_tiles * self.splits
 
 
+@dataclass(frozen=True)
+class Settings:
+    """As in kernels/hopper/tile.h."""
+
+    section_heads: int
+    group: int
+    box_keys: int
+    last_round: LastRound
+
+    @property
+    def integers(self) -> tuple[int, ...]:
+        last = self.last_round
+        divisors = (*divisor(self.group), *divisor(self.box_keys))
+        return self.section_heads, *divisors, last.whole_tiles, last.splits
+
+
 def last_round(problem: Problem, shape: Shape, device: Device) -> LastRound:
     tiles, clusters = shape.tiles(problem), shape.resident_clusters(device)
     if not shape.config["split_last"] or shape.config["skip_blocks"]:
@@ -40,11 +57,11 @@ def last_round(problem: Problem, shape: Shape, device: Device) -> LastRound:
     left, step = tiles % clusters, shape.config["nbatch_fa"]
     steps = ceil_div(max(keys, 1), step)
 
-    score_work = (2 * shape.parts - 1) * (problem.head_dim + problem.v_head_dim) + _SOFTMAX_WORK
+    score_work = (2 * shape.halves - 1) * (problem.head_dim + problem.v_head_dim) + _SOFTMAX_WORK
     merge_keys = _MERGE_WORK / (shape.config["occupancy"] * shape.block_rows * score_work)
 
     def cost_keys(splits: int) -> float:
-        each = ceil_div(steps, splits) * step + _PART_KEYS / shape.parts
+        each = ceil_div(steps, splits) * step + _PART_KEYS / shape.halves
         return ceil_div(left * splits, clusters) * each + (splits > 1) * merge_keys
 
     most = min(_MOST_SPLITS, _MOST_ROUNDS * clusters // max(left, 1))
@@ -52,23 +69,31 @@ def last_round(problem: Problem, shape: Shape, device: Device) -> LastRound:
     return LastRound(tiles - left, left, splits) if splits > 1 else LastRound(tiles)
 
 
-def plan(attend: Launch, problem: Problem, shape: Shape, device: Device) -> Plan:
-    launches, workspace_bytes = [attend], 0
-    if shape.parts > 1:
-        heads, step = problem.batch * problem.kv_heads, shape.config["nbatch_fa"]
-        blocks = heads * ceil_div(problem.kv_len, step)
+def plan(attend: Launch, settings: Settings, problem: Problem, shape: Shape) -> Plan:
+    launches, workspace_bytes, last = [attend], 0, settings.last_round
+    if shape.halves > 1:
+        blocks = problem.batch * problem.kv_heads * seen_blocks(problem, shape.config["nbatch_fa"])
         halve = Launch("tuner_hopper_halve", _THREADS, (blocks, 2, 1), overlap=attend.overlap)
         launches.insert(0, halve)
-        workspace_bytes += blocks * shape.block_bytes(4) + 2 * 4 * round_up(blocks, 32)
-    if (last := last_round(problem, shape, device)).parts:
-        lanes = 16 if shape.variant.v_head_dim <= 64 else 32
-        grid = (last.split_tiles * shape.tile_rows * lanes // _THREADS, 1, 1)
-        section, group = attend.integers[0], divisor(problem.heads // problem.kv_heads)
-        integers = (section, *group, last.whole_tiles, last.splits)
+        unit_bytes = FP32.bytes * round_up(blocks, 32)  # of K, and again of V
+        workspace_bytes += blocks * shape.block_bytes(FP32.bytes) + 2 * unit_bytes
+    if last.parts:
+        row_lanes = 16 if shape.variant.v_head_dim <= 64 else 32  # as in dense_merge.h
+        grid = (last.split_tiles * shape.tile_rows * row_lanes // _THREADS, 1, 1)
         launches.append(
             Launch(
-                "tuner_hopper_merge_last", _THREADS, grid, integers=integers, overlap=attend.overlap
+                "tuner_hopper_merge_last",
+                _THREADS,
+                grid,
+                integers=settings.integers,
+                overlap=attend.overlap,
             )
         )
         workspace_bytes += last.parts * shape.tile_rows * shape.partial_bytes
     return Plan(tuple(launches), workspace_bytes)
+
+
+def seen_blocks(problem: Problem, step: int) -> int:
+    """How many blocks of a KV head kernels/hopper/halved_blocks.h halves."""
+    first, last = problem.band
+    return ceil_div(min(problem.q_len + last, problem.kv_len), step) - max(first, 0) // step

@@ -55,7 +55,7 @@ class Shape:
         return device.multiprocessors * self.config["occupancy"] // self.config["cluster"]
 
     @property
-    def parts(self) -> int:
+    def halves(self) -> int:
         """How many 16-bit values stand for one of a factor's."""
         return 2 if self.variant.dtype == "fp32" else 1
 
@@ -90,11 +90,11 @@ class Shape:
     def registers(self) -> int:
         """The output, the scores, the previous block's probabilities, and perhaps the queries."""
         keys, factor_bytes = self.config["nbatch_fa"], self._factor_bytes
-        query_bytes = round_up(self.variant.head_dim * factor_bytes, 32 * self.parts)
+        query_bytes = round_up(self.variant.head_dim * factor_bytes, 32 * self.halves)
         if self.config["share_scores"]:
             query_bytes = round_up(query_bytes, PANEL_BYTES) // 2
         factors = (keys * factor_bytes + self.config["q_in_registers"] * query_bytes) // 8
-        return (self.parts * self.output_columns + keys) // 2 + factors + _WORKING_REGISTERS
+        return (self.halves * self.output_columns + keys) // 2 + factors + _WORKING_REGISTERS
 
     @property
     def _factor_bytes(self) -> int:
@@ -111,5 +111,5 @@ class Shape:
 
 
 def _panels(rows: int, columns: int, element_bytes: int) -> int:
-    """An fp32 row is two parts of whole panels each."""
+    """An fp32 row is two halves of whole panels each."""
     return rows * round_up(columns * element_bytes, PANEL_BYTES * ceil_div(element_bytes, 2))

@@ -136,7 +136,7 @@ class LoadedProblem:
                 return _outcome(verdict)
             return replace(_outcome(verdict), status="wrong", reason=_NOT_CAPTURED)
         remember_pass(kernel)
-        launch = kernel.plan(self._problem).launches[0]
+        launch = max(kernel.plan(self._problem).launches, key=lambda one: one.shared_bytes)
         blocks = self._backend.resident_blocks(kernel.module, launch)
         return replace(_outcome(verdict), resident_blocks=blocks)
 
