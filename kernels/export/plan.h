@@ -135,7 +135,8 @@ inline Plan plan_mma(const Sizes& s, const Choice& config, const Fit& fit) {
   const Size shift = section_shift(heads, section), steps = splits.keys / step;
   const Divisor h(entry_heads), g(group);
   const bool one_step = config.get("one_step") && steps * splits.count == 1;
-  const Size early_percent = most(100, config.get("occupancy") * config.get("prefetch_percent"));
+  const Size share = config.get("prefetch_percent");
+  const Size early_percent = share ? most(100, config.get("occupancy") * share) : 0;
   const Launch launch{one_step ? "tuner_mma_forward_in_one_step" : "tuner_mma_forward",
                       config.get("nthreads"),
                       {tiles << shift, splits.count, ceil_div(heads, 1LL << shift)},

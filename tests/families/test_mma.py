@@ -151,7 +151,8 @@ def test_the_chess_shape_takes_one_step_in_no_more_memory_than_q_k_and_v():
 
 
 @pytest.mark.parametrize(
-    ("occupancy", "percent", "blocks"), [(4, 50, 264), (6, 65, 514), (1, 50, 132), (4, 0, 132)]
+    ("occupancy", "percent", "blocks"),
+    [(4, 50, 264), (6, 65, 514), (1, 50, 132), (4, 1, 132), (4, 0, 0)],
 )
 def test_a_share_of_the_resident_blocks_prefetches_and_one_on_each_at_least(
     occupancy, percent, blocks

@@ -12,7 +12,7 @@ from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
 from tuner.families import built_in
 from tuner.jobs.tune.entries import entry_of
-from tuner.search.effort import QUICK
+from tuner.search.effort import FULL, QUICK, briefly
 from tuner.search.final import enter, measure_in_rounds
 from tuner.store.lookup import Baseline
 from tuner.store.records import Final, Manifest, SpaceRecord, Trial
@@ -103,6 +103,21 @@ def test_at_the_power_limit_the_sustained_samples_bear_out_the_entry(tmp_path):
     assert "passed" in tune("show", "--check", write(tmp_path / "a.json", H100, entry)).stdout
     forged = contribute(tmp_path, change=lambda final: replace(lost(final), winner=3))
     assert "another contender of its final is faster" in faults(tmp_path, forged)
+
+
+def test_a_row_that_covers_a_card_passes_on_its_long_samples_but_needs_short_ones_too(tmp_path):
+    def covering(final, short=None):
+        final = runs.at_sustained_power(final, 21.0, 31.0)
+        *before, ours, theirs = final.contenders
+        jitter = runs.JITTER[: briefly(FULL, covers_device=True).sustained_rounds]
+        again = [runs.contender(c.trial, "sustained", jitter=jitter) for c in (ours, theirs)]
+        before = [replace(c, samples=c.samples[:short]) for c in before]
+        return replace(final, contenders=(*before, *again))
+
+    entry = contribute(tmp_path, change=covering)
+    assert "passed" in tune("show", "--check", write(tmp_path / "a.json", H100, entry)).stdout
+    entry = contribute(tmp_path, change=lambda final: covering(final, short=2))
+    assert "too few short samples" in faults(tmp_path, entry)
 
 
 def test_the_default_is_the_users_folder(results):

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.search.landscape import Landscape, bowl, participants, point
+from tests.search.landscape import GRID, Landscape, bowl, participants, point
 from tuner.core.config import Config
 from tuner.search.contest import Contest
 from tuner.search.effort import FULL, QUICK
@@ -185,6 +185,25 @@ def test_only_an_incumbent_of_ours_keeps_a_tie_at_sustained_power(incumbents, wi
     subject = at_the_power_limit({CUDNN: 110}, {point(8, 3): 110.1})
     final = contest(subject, rivals=True, incumbents=incumbents)
     assert final.at(final.winner).candidate == winner
+
+
+@pytest.mark.parametrize("incumbents", [[], [point(8, 3)]])
+@pytest.mark.parametrize(
+    ("short_us", "sustained_us", "winner"),
+    [(104, 106, point(0, 0)), (104, 109.8, point(8, 3)), (108, 90, point(8, 3))],
+    ids=["draws less power", "barely ahead", "far behind on short samples"],
+)
+def test_a_default_that_is_close_behind_may_win_at_sustained_power(
+    incumbents, short_us, sustained_us, winner
+):
+    sustained = {point(8, 3): 110, point(0, 0): sustained_us}
+    subject = at_the_power_limit({point(0, 0): short_us, CUDNN: 130}, sustained)
+    held = Contest(subject, participants(incumbents=incumbents), QUICK, trials=len(GRID), seed=0)
+    held.measure_outside({CUDNN: "rival"})
+    held.screening.run(math.inf, lambda _: None)
+    final = held.decide(math.inf)
+    assert (final.at(final.winner).candidate, final.own) == (winner, final.winner)
+    assert final.sustained_speedup == 130 / sustained[winner]
 
 
 def test_a_leader_that_dies_under_sustained_load_gives_way_to_the_next():

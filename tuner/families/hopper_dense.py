@@ -12,8 +12,8 @@ from tuner.families.hopper_shape import Shape
 _THREADS = 256  # of the halving and of the merging kernel
 _MOST_SPLITS = 8
 _MOST_ROUNDS = 2  # of parts
-_PART_KEYS = 192  # beginning and ending a part takes about as long as so many 16-bit keys
-_MERGE_WORK = 12e6  # the merging kernel takes as long as so many of a block's multiply-adds
+_PART_KEYS = 256  # beginning and ending a part takes about as long as so many 16-bit keys
+_MERGE_WORK = 20e6  # the merging kernel takes as long as so many of a block's multiply-adds
 _SOFTMAX_WORK = 48  # and so does one score's softmax
 
 

@@ -121,10 +121,9 @@ class Mma(Family):
         )
         steps = splits.keys // config["nbatch_fa"]
         one_step = config["one_step"] and steps * splits.count == 1
-        early_percent = max(100, config["occupancy"] * config["prefetch_percent"])
-        early_blocks = (
-            early_percent * device.multiprocessors // 100 if config["prefetch_percent"] else 0
-        )
+        share = config["prefetch_percent"]
+        early_percent = max(100, config["occupancy"] * share) if share else 0
+        early_blocks = early_percent * device.multiprocessors // 100
         launch = Launch(
             "tuner_mma_forward_in_one_step" if one_step else "tuner_mma_forward",
             config["nthreads"],

@@ -22,6 +22,9 @@ from tuner.store.records import Candidate, Contender, Final, Role, Trial
 _WITHIN_REACH = 0.2  # a trial is never off by this fraction, so one further behind cannot win
 FEW_ROUNDS = 3  # for contenders that are only there to be compared with
 _MOST_FINALS = 3
+_CLOSE = 1.06  # the most by which short samples were seen to wrong a config
+_CLEAR_LEAD = 1.01
+_ROUNDS_TO_CHOOSE = 4  # fewer long samples cannot tell two of our configs apart
 _CHECKING_SHARE = 0.6  # of the time left for neighbours; the rest is for their rounds
 _TOO_NOISY = 0.15  # a noise floor above this hides most of what tuning gains
 
@@ -186,11 +189,13 @@ class Contest:
         """Times our choice and any baseline again on long samples, which then count.
 
         Long samples are fair to a rival but far noisier, so short ones have chosen among our
-        configs. A winner of ours that is new must be ahead here too.
+        configs, all but a default that was close behind. A winner of ours that is new must be
+        ahead here too.
         """
         if final.winner is None or final.own is None:
             return final
-        timed = (final.own, final.baseline, final.winner)
+        close = self._close_default(final)
+        timed = (final.own, final.baseline, final.winner, close)
         again = list(dict.fromkeys(position for position in timed if position is not None))
         entered = [enter(self._trial(final.contenders[p].candidate), "sustained") for p in again]
         measured = measure_sustained(
@@ -205,7 +210,10 @@ class Contest:
             *final.contenders[final.winner].roles
         }
         preferred = [again.index(final.winner)] if keeps_a_tie else []
-        winner = choose(replace(measured, noise=final.noise), range(len(again)), preferred)
+        measured = replace(measured, noise=final.noise)
+        if close is not None:
+            measured = _with_the_faster_first(measured)
+        winner = choose(measured, range(len(again) - (close is not None)), preferred)
         first = len(final.contenders)
         contenders = (*final.contenders, *measured.contenders)
         final = replace(final, contenders=contenders, winner=first + (winner or 0), own=first)
@@ -213,6 +221,17 @@ class Contest:
             return final
         own, baseline = measured.contenders[:2]
         return replace(final, baseline=first + 1, sustained_speedup=baseline.value / own.value)
+
+    def _close_default(self, final: Final) -> int | None:
+        """Short samples share one clock, and so cannot show that a config draws less power."""
+        own = final.at(final.own)
+        if own is None or final.noisy or self._effort.sustained_rounds < _ROUNDS_TO_CHOOSE:
+            return None
+        for position, contender in enumerate(final.contenders):
+            if "default" in contender.roles and position not in (final.own, final.winner):
+                is_close = may_win(contender) and contender.value <= _CLOSE * own.value
+                return position if is_close else None
+        return None
 
     def _neighbours(self, centre: Candidate, deadline: float) -> Measurements:
         """Measures the neighbours that the search tried, and as many others as time allows."""
@@ -260,3 +279,12 @@ class Contest:
         costs = [self.screening.cost(trial) for trial in ranked]
         pairs = zip(ranked, costs, strict=True)
         return [trial for trial, cost in pairs if cost - costs[0] <= _WITHIN_REACH * abs(costs[0])]
+
+
+def _with_the_faster_first(measured: Measurements) -> Measurements:
+    """Of the first and the last. Few long samples seldom prove a gain, so a clear lead will do."""
+    first, *others, last = measured.contenders
+    is_gain = choose(measured, [0, len(others) + 1], [0]) != 0
+    if is_gain or last.value * _CLEAR_LEAD < first.value:
+        return replace(measured, contenders=(last, *others, first))
+    return measured

@@ -54,6 +54,7 @@ FULL = Effort(
     covering_seconds=440.0,
 )
 
+FEWEST_SUSTAINED_ROUNDS = 2
 START_UP_S = 6.0  # the worker's start and the first compiles
 CLASS_ROW_S = 1.5  # of a row that tries only the winners of its class
 _EVEN_PART = 0.5  # of the budget is split evenly, so that no problem is left without a search
@@ -68,7 +69,7 @@ def briefly(effort: Effort, covers_device: bool) -> Effort:
         noise=0.01,
         sample_s=(0.003, 0.004),
         neighbours=False,
-        sustained_rounds=2 if covers_device else effort.sustained_rounds // 2,
+        sustained_rounds=FEWEST_SUSTAINED_ROUNDS if covers_device else effort.sustained_rounds // 2,
     )
 
 

@@ -16,6 +16,7 @@ from tuner.jobs.lookups.spaces import Spaces
 from tuner.jobs.lookups.standing import Judge
 from tuner.operations import operation_of
 from tuner.operations.floor import floor_us
+from tuner.search.effort import FEWEST_SUSTAINED_ROUNDS
 from tuner.search.final import Measurements, choose
 from tuner.search.statistics import estimate
 from tuner.store.entries import AnyEntry, Choice, Entry, ProgramEntry
@@ -187,6 +188,9 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
         yield f"it claims to be timed {entry.timing.phrase}, and its run was not"
     if entry.noisy != final.noisy:
         yield "`noisy` is not that of its final"
+    long = winner if winner and "sustained" in winner.roles else None
+    if long and len(final.on_short_samples(long).samples) < _FEWEST_SAMPLES:
+        yield "its final has too few short samples"
     if not (final.noisy or _holds_its_place(final)):
         yield "another contender of its final is faster by more than the noise"
     if entry.baseline is None:
@@ -198,14 +202,20 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
 
 
 def _holds_its_place(final: Final) -> bool:
-    """After rounds at sustained power, our best config must also have held its place before."""
-    winner, own = final.at(final.winner), final.at(final.own)
-    if winner and own and "sustained" in winner.roles:
-        ours = [c for c in final.contenders if not {"rival", "sustained"} & {*c.roles}]
-        return _is_unbeaten(winner, final.with_role("sustained"), final.noise) and _is_unbeaten(
-            final.on_short_samples(own), ours, final.noise
-        )
-    return winner is None or _is_unbeaten(winner, final.contenders, final.noise)
+    """After rounds at sustained power, our best config on short samples must have been in them."""
+    winner, sustained = final.at(final.winner), final.with_role("sustained")
+    if winner is None or "sustained" not in winner.roles:
+        return winner is None or _is_unbeaten(winner, final.contenders, final.noise)
+    ours = [c for c in final.contenders if not {"rival", "sustained"} & {*c.roles}]
+    before = (c for c in map(final.on_short_samples, sustained) if c in ours)
+    return _is_unbeaten(winner, sustained, final.noise) and any(
+        _is_unbeaten(contender, ours, final.noise) for contender in before
+    )
+
+
+def _fewest_samples(contender: Contender) -> int:
+    """Long samples only follow a final on short ones, which needs its own."""
+    return FEWEST_SUSTAINED_ROUNDS if "sustained" in contender.roles else _FEWEST_SAMPLES
 
 
 def _is_unbeaten(
@@ -213,7 +223,7 @@ def _is_unbeaten(
 ) -> bool:
     """The final's own rule, on times taken afresh from the samples of the same rounds."""
     rounds = len(holder.samples)
-    if rounds < _FEWEST_SAMPLES:
+    if rounds < _fewest_samples(holder):
         return True  # that is a fault of its own
     paired = (c for c in (holder, *others) if len(c.samples) == rounds)
     timed = tuple(c.with_value(estimate(c.samples).value) for c in paired)
@@ -247,7 +257,7 @@ def _value_faults(
     interval: tuple[float, float] | None = None,
     unit: str = " us",
 ) -> Iterator[str]:
-    if len(contender.samples) < _FEWEST_SAMPLES:
+    if len(contender.samples) < _fewest_samples(contender):
         yield f"its final has only {len(contender.samples)} samples"
         return
     found, least = estimate(contender.samples), min(contender.samples)
