@@ -86,7 +86,6 @@ _CALLS = (
     ("relative biases", "DeBERTa-v3 base", "16 12 12 384 384 64 bias fp16", _LEARNT | _DROPOUT),
     ("relative biases", "WavLM large", "4 16 16 749 749 64 bias fp16", _LEARNT),
     ("image diffusion", "AuraFlow", "2 12 12 4360 4360 256", _PLAIN),
-    ("windowed vision", "MaxViT small", "512 6 6 49 49 32 shared_bias fp16", _LEARNT),
     ("proteins", "ProtT5 XL", "4 32 32 800 800 128 shared_bias", _LEARNT),
     ("proteins", "ESM-2 150M", "16 20 20 350 350 32 padded", _PLAIN),
 )
