@@ -52,7 +52,7 @@ class Shape:
         return problem.batch * problem.heads // self.packed_heads(problem) * self.row_tiles(problem)
 
     def resident_clusters(self, device: Device) -> int:
-        return device.multiprocessors * self.config["occupancy"] // self.config["cluster"]
+        return max(1, device.multiprocessors * self.config["occupancy"] // self.config["cluster"])
 
     @property
     def halves(self) -> int:
