@@ -97,6 +97,10 @@ def assert_keeps_fields(value, then):
 def test_a_command_keeps_its_json_fields(use, name, then):
     if name == "show":  # its file serves only the CPU that froze it; "show what serves" has this
         then = {path: kinds for path, kinds in then.items() if path != "devices[].own[]"}
+    # This lists the shipped files too. The release's schema allows an entry with no baseline, but
+    # it shipped none: PyTorch had a kernel for each of its shapes.
+    if name == "show what serves":
+        then = then | {"files[].entries[].baseline": ["NoneType", "dict"]}
     assert_keeps_fields(use.command(name).document, then)
 
 
