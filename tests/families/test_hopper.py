@@ -163,6 +163,31 @@ def test_fp32_under_a_mask_with_blocks_is_left_to_the_family_that_skips_them():
     assert not HOPPER.suits(prefill(64, dtype="fp32", mask="bool", mask_shape="11qk"))
 
 
+def section(problem, device=H100, **values):
+    plan = HOPPER.plan(problem, problem.variant(), HOPPER.complete(values), device)
+    return next(one for one in plan.launches if one.entry == "tuner_hopper_forward").integers[0]
+
+
+def test_a_section_that_overflows_l2_shrinks_only_to_a_size_that_keeps_the_blocks_level():
+    # With 8 tiles a head, 132 blocks take tile i of one head and then tile 7 - i of another.
+    assert section(Problem(16, 8, 1024, 256, causal=True)) == 1
+    # With 4 tiles a head, sections of one would give each block the same tile in every round.
+    assert section(Problem(32, 8, 512, 256, causal=True)) == 2
+    assert section(Problem(2, 8, 1024, 64, causal=True)) == 16  # all of them fit
+    masked = Problem(16, 8, 1024, 256, causal=True, mask="bool")
+    assert section(masked, skip_blocks=1) >= 33  # two rounds, since costs are unknown
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_small_sections_reach_every_tile(backend, cluster):
+    problem = Problem(1, 97, 1000, 256, causal=True)
+    if section(problem, backend.device, cluster=cluster) > 1:
+        pytest.skip("these sizes suit a card with 132 multiprocessors")
+    inputs = random_inputs(problem, backend.torch_device)
+    assert_passes(kernel_for(backend, problem, {"cluster": cluster}), inputs)
+
+
 def test_the_last_tiles_are_split_only_where_that_shortens_the_launch():
     half_a_round_over = Problem(198, 1, 128, 128, kv_len=4096)  # 132 multiprocessors
     assert splits(half_a_round_over) == 2

@@ -12,6 +12,7 @@ from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant,
 from tuner.families import hopper_dense, hopper_ragged, warpgroups
 from tuner.families.family import SERVING_FEATURES, Parameter
 from tuner.families.hopper_dense import LastRound, Settings
+from tuner.families.hopper_sections import section_heads
 from tuner.families.hopper_shape import Shape
 from tuner.families.limits import oversized_head, too_many_rows
 from tuner.families.mask_blocks import mask_bits_bytes, mask_summary
@@ -183,14 +184,9 @@ def _busiest_rows(problem: Problem, shape: Shape, device: Device) -> int:
 
 def _settings(problem: Problem, shape: Shape, device: Device) -> Settings:
     config, group = shape.config, problem.heads // problem.kv_heads
-    packed = shape.packed_heads(problem)
-    section = group // packed
-    if problem.banded or config["skip_blocks"]:
-        two_rounds = ceil_div(2 * shape.resident_clusters(device), shape.row_tiles(problem))
-        section = _section_heads(problem, device, packed, two_rounds)
     box_keys = math.gcd(problem.page_size, config["nbatch_fa"] // config["cluster"])
     last = LastRound(0) if problem.ragged else hopper_dense.last_round(problem, shape, device)
-    return Settings(section, group, box_keys, last)
+    return Settings(section_heads(problem, shape, device), group, box_keys, last)
 
 
 def _main_launch(problem: Problem, shape: Shape, device: Device, settings: Settings) -> Launch:
@@ -209,15 +205,6 @@ def _main_launch(problem: Problem, shape: Shape, device: Device, settings: Setti
         cluster=config["cluster"],
         overlap=bool(config["overlap"]),
     )
-
-
-def _section_heads(problem: Problem, device: Device, packed: int, two_rounds: int) -> int:
-    """How many heads the schedule takes at a time; see kernels/hopper/dense_schedule.h."""
-    heads, group = problem.batch * problem.heads, problem.heads // problem.kv_heads
-    cached = group // packed * (hopper_ragged.cached_keys(problem, device) // problem.kv_len)
-    # A section of fewer than two rounds cannot even its tiles' costs out.
-    sections = max(1, heads // packed // max(cached, two_rounds))
-    return ceil_div(heads // packed, sections)
 
 
 FAMILY = Hopper()
