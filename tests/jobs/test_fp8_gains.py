@@ -5,6 +5,7 @@ import pytest
 from tests import devices
 from tests.jobs.lookups import choice, entry
 from tuner.cli.fp8 import advice
+from tuner.core.timing import TimingMethod
 from tuner.jobs.doctor.fp8 import fp8_report
 from tuner.store.lookup import Lookup
 from tuner.store.tiers import LookupFile
@@ -35,6 +36,17 @@ def test_the_gains_are_those_of_our_kernels_on_shapes_that_were_tuned_both_ways(
         "(1.12x to 2.00x over 2 tuned shapes)"
     )
     assert products == "Q, K and V in FP8: 1.30x the speed of 16 bits (one tuned shape)"
+
+
+def test_times_by_different_methods_give_no_gain(tmp_path):
+    def gains(timing):
+        wide = entry(f"{DECODE}100*4", time_us=6, timing=timing)
+        fp8 = entry(f"{DECODE}100*4,kv_dtype=e4m3", time_us=5, timing=TimingMethod.BEHIND_KERNEL)
+        file = LookupFile(tmp_path / "h100.json", Lookup(devices.H100, (wide, fp8)))
+        return [one.best for one in fp8_report(devices.H100, "bf16", [file]).gains]
+
+    assert gains(TimingMethod.BEHIND_KERNEL) == [1.2]
+    assert gains(TimingMethod.BACK_TO_BACK) == []
 
 
 def test_another_card_is_given_no_figure_but_the_command_that_measures_one(files):

@@ -24,18 +24,18 @@ def in_16_bits(problem: Problem) -> Problem:
 
 
 def stored_gains(device: Device, files: Iterable[LookupFile]) -> list[Gains]:
-    """From the problems that were tuned both ways on this model of device, by their use of FP8."""
-    times: dict[Problem, float] = {}
+    """From the problems that this model of device timed alike in FP8 and in 16 bits."""
+    times: dict[tuple[Problem, object], float] = {}
     for file in serving_files(files, device):
         if file.lookup.device.identity == device.identity:
             for entry in file.lookup.entries:
                 ours = entry.choices[-1]
                 if not (entry.noisy or ours.candidate.library):
-                    times.setdefault(entry.problem, ours.time_us)
+                    times.setdefault((entry.problem, entry.conditions), ours.time_us)
     return summed_up(
         (_use(problem), wide_us / fp8_us)
-        for problem, fp8_us in times.items()
-        if problem.kv_dtype != "same" and (wide_us := times.get(in_16_bits(problem)))
+        for (problem, conditions), fp8_us in times.items()
+        if problem.kv_dtype != "same" and (wide_us := times.get((in_16_bits(problem), conditions)))
     )
 
 

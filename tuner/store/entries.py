@@ -72,6 +72,11 @@ class Entry(Choice):
         return (self, self.own) if self.own else (self,)
 
     @property
+    def conditions(self) -> tuple[TimingMethod, bool]:
+        """How it was timed. A ratio of two entries' times means something only if this is equal."""
+        return self.timing, self.structured_masks
+
+    @property
     def evidence_rank(self) -> tuple[bool, bool, bool]:
         """The lower, the more its times say of a model. Compare times only within one rank."""
         return self.noisy, self.timing is TimingMethod.BACK_TO_BACK, not self.structured_masks
