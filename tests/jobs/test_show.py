@@ -75,6 +75,16 @@ def test_times_by_different_methods_are_not_compared(tmp_path):
     assert "timed behind a small kernel: 1" in listed and "noisy" in listed
 
 
+def test_times_on_different_masks_are_not_compared(tmp_path):
+    old = write(tmp_path / "old.json", H100, entry())
+    new = write(tmp_path / "new.json", H100, replace(entry(time_us=50.0), structured_masks=True))
+    (change,) = tune_json("show", "--diff", old, new)["changes"]
+    assert (change["verdict"], change["speed_up"]) == ("not comparable", None)
+    assert (
+        "timed on a random mask -> masks with structure" in tune("show", "--diff", old, new).stdout
+    )
+
+
 def test_a_difference_inside_the_noise_is_not_called_a_change(tmp_path):
     old = write(tmp_path / "old.json", H100, *(entry(shape(batch)) for batch in range(1, 6)))
     changed = [

@@ -163,6 +163,9 @@ def _changed_values(old: Config, new: Config) -> list[str]:
 def _cause(old: "Entry", new: "Entry") -> str:
     if old.timing is not new.timing:
         return f"timed {old.timing.phrase} -> {new.timing.phrase}"
+    if old.structured_masks != new.structured_masks:
+        masks = {False: "a random mask", True: "masks with structure"}
+        return f"timed on {masks[old.structured_masks]} -> {masks[new.structured_masks]}"
     if _kernel(old) != _kernel(new):
         return f"{_kernel(old)} -> {_kernel(new)}"
     causes = _changed_values(old.config, new.config)

@@ -124,7 +124,7 @@ def _served(name: str, device: Device, files: list[LookupFile]) -> DeviceFiles:
 def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
     if old is None or new is None:
         return Change(problem, "added" if old is None else "removed", old, new, None)
-    if old.timing is not new.timing:
+    if old.conditions != new.conditions:
         return Change(problem, "not comparable", old, new, None)
     verdict: Direction = "faster" if is_faster(new, old) else "same"
     if is_faster(old, new):

@@ -162,7 +162,7 @@ def overall(standings: Sequence[Standing]) -> Standing:
 
 def is_faster(entry: Entry, other: Entry) -> bool:
     """For times from different runs: by more than both intervals, and than runs differ anyway."""
-    assert entry.timing == other.timing, "times by different methods cannot be compared"
+    assert entry.conditions == other.conditions, "times taken in different ways cannot be compared"
     reach_us = sum(high - low for low, high in (entry.interval_us, other.interval_us)) / 2
     return other.time_us - entry.time_us > max(reach_us, RUN_TO_RUN * other.time_us)
 
