@@ -94,6 +94,11 @@ def test_an_entry_cannot_claim_another_method_or_a_quieter_machine_than_its_run(
     assert "its run was not" in faults(tmp_path, replace(entry, timing=TimingMethod.BEHIND_KERNEL))
 
 
+def test_an_entry_cannot_claim_other_masks_than_its_final(tmp_path):
+    entry = replace(contribute(tmp_path), structured_masks=True)
+    assert "`structured_masks` is not" in faults(tmp_path, entry)
+
+
 def test_at_the_power_limit_the_sustained_samples_bear_out_the_entry(tmp_path):
     def lost(final):
         return runs.at_sustained_power(final, 33.0, 31.0)

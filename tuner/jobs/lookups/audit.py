@@ -188,6 +188,8 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
         yield f"it claims to be timed {entry.timing.phrase}, and its run was not"
     if entry.noisy != final.noisy:
         yield "`noisy` is not that of its final"
+    if entry.structured_masks != bool(final.structured_masks):
+        yield "`structured_masks` is not that of its final"
     long = winner if winner and "sustained" in winner.roles else None
     if long and len(final.on_short_samples(long).samples) < _FEWEST_SAMPLES:
         yield "its final has too few short samples"
