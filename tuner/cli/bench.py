@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tuner.cli.fp8 import print_gains
-from tuner.cli.options import setting, workload_option
+from tuner.cli.options import setting, shape_option, workload_option
 from tuner.cli.output import json_option, print_json, print_table, warn
 from tuner.core.problem import CHOICES
 from tuner.core.text import printable
@@ -20,7 +20,7 @@ _TEXT = ("problem", "served", "source", "group", "worst row")
 
 @click.command("bench")
 @workload_option
-@click.option("--shape", "shapes", multiple=True, help="As for tuning. Repeatable.")
+@shape_option
 @click.option(
     "--dtype",
     "dtypes",

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tuner.cli.options import setting, workload_option
-from tuner.cli.output import console, json_option, print_json, print_table, warn
-from tuner.core.text import printable
+from tuner.cli.options import setting, shape_option, workload_option
+from tuner.cli.output import console, json_option, print_json, print_table, warn_in_one_line
 
 if TYPE_CHECKING:
     from tuner.jobs.compiling import Compiled
@@ -22,7 +21,7 @@ _COLUMNS = ("config", "registers", "spill bytes", "shared bytes", "remark")
 )
 @setting("--arch", required=True, metavar="NAME", help="Such as sm_90 or gfx1151.")
 @workload_option
-@click.option("--shape", "shapes", multiple=True, help="As for tuning. Repeatable.")
+@shape_option
 @setting(
     "--trials",
     type=click.IntRange(min=1),
@@ -47,7 +46,7 @@ def command(
     from tuner.jobs.tune.request import Request
 
     rows = Request(workload=workload, shapes=shapes).rows()
-    builds = compile_space(space, arch, rows, trials, lambda text: warn(printable(text)))
+    builds = compile_space(space, arch, rows, trials, warn_in_one_line)
     if as_json:
         print_json({"arch": arch, "builds": builds})
     else:

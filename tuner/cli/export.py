@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tuner.cli.options import setting, shape_option, workload_option
-from tuner.cli.output import json_option, print_json, warn
+from tuner.cli.output import json_option, print_json, warn_in_one_line
 from tuner.core.text import printable
 
 
@@ -46,7 +46,7 @@ def command(
     from tuner.jobs.lookups.places import named_problems
 
     problems = named_problems(workload, shapes)
-    done = export(paths, Format(form), out, problems, lambda message: warn(printable(message)))
+    done = export(paths, Format(form), out, problems, warn_in_one_line)
     if as_json:
         print_json(done)
         return

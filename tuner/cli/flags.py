@@ -5,10 +5,9 @@ from pathlib import Path
 import click
 
 from tuner.cli.options import setting
-from tuner.cli.output import json_option, print_json, warn
+from tuner.cli.output import json_option, print_json, warn_in_one_line
 from tuner.cli.streams import printable_lines
 from tuner.core.errors import UsageError
-from tuner.core.text import printable
 
 
 @click.command("flags")
@@ -41,7 +40,7 @@ def command(
     """
     from tuner.jobs.lookups.flags import flags
 
-    found = flags(space, paths, device, template, lambda message: warn(printable(message)))
+    found = flags(space, paths, device, template, warn_in_one_line)
     if as_json:
         print_json(found)
     elif found.flags != printable_lines(found.flags):

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tuner.cli.options import setting
-from tuner.cli.output import json_option, print_json, warn
+from tuner.cli.output import json_option, print_json, warn_in_one_line
 from tuner.core.text import printable
 
 
@@ -29,7 +29,7 @@ def command(paths: tuple[Path, ...], out: Path, as_json: bool) -> None:
     """
     from tuner.jobs.lookups.merge import merge
 
-    merged = merge(paths, out, lambda message: warn(printable(message)))
+    merged = merge(paths, out, warn_in_one_line)
     if as_json:
         print_json(merged)
         return

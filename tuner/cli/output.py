@@ -62,3 +62,8 @@ def print_table(
 
 def warn(message: object) -> None:
     click.echo(f"Warning: {message}", err=True)
+
+
+def warn_in_one_line(message: str) -> None:
+    """For a message that quotes a user's file, whose line feeds could forge further lines."""
+    warn(printable(message))

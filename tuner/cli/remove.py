@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tuner.cli.options import shape_option, spaces_option, workload_option
-from tuner.cli.output import json_option, print_json, warn
+from tuner.cli.output import json_option, print_json, warn, warn_in_one_line
 from tuner.core.text import printable
 
 
@@ -55,7 +55,7 @@ def command(
 
     problems = set(named_problems(workload, shapes))
     wanted = EntryFilter(problems=problems, kernels=kernels, runs=runs, states=states)
-    done = remove(paths, wanted, read_spaces(spaces), dry_run, lambda m: warn(printable(m)))
+    done = remove(paths, wanted, read_spaces(spaces), dry_run, warn_in_one_line)
     if not any(file.removed for file in done.files):
         warn("no entry matches")
     if as_json:

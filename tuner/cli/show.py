@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli.options import spaces_option
-from tuner.cli.output import console, json_option, metric_text, print_json, print_table, warn
+from tuner.cli.output import (
+    console,
+    json_option,
+    metric_text,
+    print_json,
+    print_table,
+    warn_in_one_line,
+)
 from tuner.core.config import Config
 from tuner.core.errors import UsageError
 from tuner.core.text import printable
@@ -60,7 +67,9 @@ def command(
             raise UsageError("--diff judges no entry, so it takes no --space")
         (print_json if as_json else _print_difference)(difference(*paths))
     else:
-        (print_json if as_json else _print_listing)(listing(paths, read_spaces(spaces), _warn))
+        (print_json if as_json else _print_listing)(
+            listing(paths, read_spaces(spaces), warn_in_one_line)
+        )
 
 
 def _print_listing(found: "Listing") -> None:
@@ -125,7 +134,7 @@ def _print_difference(found: "Difference") -> None:
 
     old, new = found.old_device, found.new_device
     if old.identity != new.identity:
-        _warn(f"the files are for different devices, {old.name} and {new.name}")
+        warn_in_one_line(f"the files are for different devices, {old.name} and {new.name}")
     rows = [_change_cells(change) for change in found.changes if change.verdict != "same"]
     print_table(("problem", "verdict", "old", "new", "speed-up", "what changed"), rows, _TEXT)
     rows = [_program_change_cells(one) for one in found.programs if one.verdict != "same"]
@@ -204,7 +213,3 @@ def _metric(entry: "ProgramEntry") -> str:
 
 def _say(line: str) -> None:
     click.echo(printable(line))
-
-
-def _warn(message: str) -> None:
-    warn(printable(message))

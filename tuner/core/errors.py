@@ -1,7 +1,9 @@
 """Errors that are shown to users as one message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+Warn = Callable[[str], None]  # shows the user a message, after which the work goes on
 
 _LONGEST_QUOTE = 200
 _MOST_CHOICES = 50

@@ -11,7 +11,7 @@ from typing import Any
 
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.errors import TunerError, unknown
+from tuner.core.errors import TunerError, Warn, unknown
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row, merged
@@ -101,7 +101,7 @@ def bench(
     kernel: str | None = None,
     dtypes: Sequence[str] = (),
     on_line: Callable[[Line, int, int], None] = lambda *_: None,
-    warn: Callable[[str], None] = lambda _: None,
+    warn: Warn = lambda _: None,
     timing: TimingMethod | None = None,
 ) -> Benchmark:
     """`kernel` is as for `tuner.attention`. `on_line` gets each line, its number and the count."""

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from tuner.backends.architectures import imagined_device
 from tuner.backends.compiler import Binary, CompileError, Source
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, Warn
 from tuner.core.problem import Problem
 from tuner.core.workload import Row
 from tuner.families.user import read_kernel
@@ -33,7 +33,7 @@ class Compiled:
 
 
 def compile_space(
-    space: Path, arch: str, rows: Sequence[Row], most: int, warn: Callable[[str], None]
+    space: Path, arch: str, rows: Sequence[Row], most: int, warn: Warn
 ) -> list[Compiled]:
     """For each problem the starting points and then a sample, `most` configs in all."""
     kernel = read_kernel(space)

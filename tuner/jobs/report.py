@@ -3,10 +3,10 @@
 import contextlib
 import importlib
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.core.errors import Warn
 from tuner.store.files import replace_atomically, writing
 from tuner.store.run import TABLE, read_run, trials_csv
 
@@ -45,7 +45,7 @@ def warm_up() -> None:
         importlib.import_module("tuner.report.plots")
 
 
-def finish(folder: Path, warn: Callable[[str], None]) -> None:
+def finish(folder: Path, warn: Warn) -> None:
     """Ends a run with its report. The results are on disk by now, and nothing here fails them."""
     try:
         report(folder)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from tuner.core.device import Device
-from tuner.core.errors import TunerError, UsageError
+from tuner.core.errors import TunerError, UsageError, Warn
 from tuner.core.limits import FILE_BYTES
 from tuner.core.text import read_text
 from tuner.store.entries import AnyEntry, Baseline, Choice, Entry, Lookup, ProgramEntry
@@ -29,7 +29,6 @@ _SHELLS_PIPES = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/[0-9]+")  # as of `<
 
 E = TypeVar("E", Entry, ProgramEntry)
 Replaces = Callable[[Entry, Entry], bool]  # of a new entry and the old one for its problem
-Warn = Callable[[str], None]
 
 
 class OtherDevice(UsageError):

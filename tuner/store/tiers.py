@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tuner.core.device import Device
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, Warn
 from tuner.core.paths import results_folder, shipped
 from tuner.core.problem import SIZES, Problem
 from tuner.store.lookup import Entry, Lookup, read_lookup
@@ -48,17 +48,15 @@ def lookup_places(used: Sequence[Path] = ()) -> list[list[Path]]:
     return [*([path] for path in used), *(sorted(folder.glob("*.json")) for folder in folders)]
 
 
-def read_files(
-    places: Iterable[Iterable[Path]], complain: Callable[[str], None]
-) -> list[LookupFile]:
-    """Every readable file. `complain` is told of each that is damaged or of a newer format."""
+def read_files(places: Iterable[Iterable[Path]], warn: Warn) -> list[LookupFile]:
+    """Every readable file. `warn` is told of each that is damaged or of a newer format."""
     files = []
     for place, paths in enumerate(places):
         for path in paths:
             try:
                 files.append(LookupFile(path, read_lookup(path), place))
             except UsageError as error:
-                complain(str(error))
+                warn(str(error))
     return files
 
 

@@ -6,13 +6,13 @@ from enum import StrEnum
 from pathlib import Path
 
 from tuner.core.device import Device
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, Warn
 from tuner.core.problem import RELEASED_FEATURES, Problem
 from tuner.families import NAMES, built_in
 from tuner.jobs.export.header import HEADER, HeaderRow, header_text
 from tuner.jobs.export.needs import launched, selected
 from tuner.jobs.export.source import PORTABLE, is_portable, source_texts
-from tuner.jobs.lookups.places import Complain, is_folder, local_devices, named_files
+from tuner.jobs.lookups.places import is_folder, local_devices, named_files
 from tuner.jobs.lookups.standing import Judge
 from tuner.store.files import replace_atomically, writing
 from tuner.store.lookup import Choice, Entry
@@ -56,17 +56,17 @@ def export(
     form: Format,
     out: Path | None,
     problems: Sequence[Problem],
-    complain: Complain,
+    warn: Warn,
 ) -> Exported:
     """Of the named files and folders or, with none, of the files that serve this machine.
 
     With `problems`, it takes only the entries that serve those, on the files' or this machine's
     devices.
     """
-    devices = [] if paths else list(local_devices(complain).values())
-    files = named_files(paths) if paths else _serving(devices, complain)
+    devices = [] if paths else list(local_devices(warn).values())
+    files = named_files(paths) if paths else _serving(devices, warn)
     omitted: list[Omission] = []
-    rows = list(_rows(files, omitted, complain))
+    rows = list(_rows(files, omitted, warn))
     programs = sum(len(file.lookup.programs) for file in files)
     if not (rows or (programs and form is Format.HEADER)):
         why = f" ({omitted[0].reason})" if omitted else ""
@@ -74,7 +74,7 @@ def export(
         raise UsageError(f"{', '.join(str(file.path) for file in files)}: no entry can run{why}")
     if problems:
         devices = devices or list(dict.fromkeys(row.device for row in rows))
-        rows = _needed(files, rows, devices, problems, form, complain)
+        rows = _needed(files, rows, devices, problems, form, warn)
 
     texts = {HEADER: header_text(files, rows)}
     if form is Format.HEADER:
@@ -83,7 +83,7 @@ def export(
         contents, portable = {out: texts[HEADER]}, []
     else:
         out = out or Path("attention_tuner")
-        portable = _portable(files, rows, omitted, complain)
+        portable = _portable(files, rows, omitted, warn)
         texts |= source_texts(rows)
         contents = {out / name: text for name, text in texts.items()}
     _write(contents, out if portable else None)
@@ -99,20 +99,18 @@ def export(
     )
 
 
-def _serving(devices: Sequence[Device], complain: Complain) -> list[LookupFile]:
-    found = read_files(lookup_places(), complain)
+def _serving(devices: Sequence[Device], warn: Warn) -> list[LookupFile]:
+    found = read_files(lookup_places(), warn)
     serving = {file.path for device in devices for file in serving_files(found, device)}
     if not serving:
         raise UsageError("no lookup file serves this machine; tune first, or name a file to export")
     return [file for file in found if file.path in serving]
 
 
-def _rows(
-    files: Sequence[LookupFile], omitted: list[Omission], complain: Complain
-) -> Iterator[HeaderRow]:
+def _rows(files: Sequence[LookupFile], omitted: list[Omission], warn: Warn) -> Iterator[HeaderRow]:
     for number, file in enumerate(files):
         device, stale = file.lookup.device, 0
-        entries = _expressible(file, omitted, complain)
+        entries = _expressible(file, omitted, warn)
         standings = Judge().standings(file, entries)
         for entry in entries:
             usable = []
@@ -122,12 +120,12 @@ def _rows(
                     usable.append(_completed(choice))
                     continue
                 omitted.append(Omission(file.path, entry.problem.as_shape(), found.reason))
-                complain(f"{file.path}: leaving out {_name(choice, entry)}: {found.reason}")
+                warn(f"{file.path}: leaving out {_name(choice, entry)}: {found.reason}")
             if usable:
                 own = next((c for c in usable if not c.candidate.library), None)
                 yield HeaderRow(number, device, entry.problem, usable[0], own)
         if stale:
-            complain(
+            warn(
                 f"{file.path} was tuned with another kernel source (stale entries: {stale}); "
                 f"`python -m tuner reproduce {file.path}` checks and times them again"
             )
@@ -139,7 +137,7 @@ def _needed(
     devices: Sequence[Device],
     problems: Sequence[Problem],
     form: Format,
-    complain: Complain,
+    warn: Warn,
 ) -> list[HeaderRow]:
     serving = selected if form is Format.HEADER else launched
     needed: set[HeaderRow] = set()
@@ -158,20 +156,20 @@ def _needed(
     if not needed:
         raise UsageError(f"no entry serves any of these problems; {mend}")
     for gap in gaps:
-        complain(f"{gap}; {mend}")
+        warn(f"{gap}; {mend}")
     return [row for row in rows if row in needed]
 
 
-def _expressible(file: LookupFile, omitted: list[Omission], complain: Complain) -> list[Entry]:
+def _expressible(file: LookupFile, omitted: list[Omission], warn: Warn) -> list[Entry]:
     """In C++, an entry with a feature that `Problem` lacks there would pass for one without it."""
     beyond = [entry.problem for entry in file.lookup.entries if not is_released(entry.problem)]
     omitted += (Omission(file.path, problem.as_shape(), _lack(problem)) for problem in beyond)
     if beyond:
         first = beyond[0]
-        complain(f"{file.path}: leaving out {first} (entries: {len(beyond)}): {_lack(first)}")
+        warn(f"{file.path}: leaving out {first} (entries: {len(beyond)}): {_lack(first)}")
     for unread in file.lookup.unread:
         omitted.append(Omission(file.path, "", f"this release cannot read it: {unread.reason}"))
-        complain(f"{file.path}: leaving out an entry, since {omitted[-1].reason}")
+        warn(f"{file.path}: leaving out an entry, since {omitted[-1].reason}")
     return [entry for entry in file.lookup.entries if is_released(entry.problem)]
 
 
@@ -194,7 +192,7 @@ def _portable(
     files: Sequence[LookupFile],
     rows: Sequence[HeaderRow],
     omitted: list[Omission],
-    complain: Complain,
+    warn: Warn,
 ) -> list[HeaderRow]:
     others = [row for row in rows if not is_portable(row)]
     names = ", ".join(dict.fromkeys((row.own or row.fastest).kernel for row in others))
@@ -204,7 +202,7 @@ def _portable(
         reason = f"{(row.own or row.fastest).kernel} cannot be exported"
         omitted.append(Omission(files[row.file].path, row.problem.as_shape(), reason))
     if others:
-        complain(
+        warn(
             f"no kernel is written for {len(others)} of the {len(rows)} entries, won by {names} "
             f"(such as {others[0].problem}), so their calls fail or take a kernel tuned for other "
             f"sizes: {_TUNE_FOR_EXPORT}"

@@ -8,9 +8,9 @@ from typing import Literal
 
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, Warn
 from tuner.core.target import read_users_space
-from tuner.jobs.lookups.places import Complain, named_files
+from tuner.jobs.lookups.places import named_files
 from tuner.jobs.lookups.programs import program_standing
 from tuner.jobs.program.entries import entry_in
 from tuner.jobs.program.site import find_site
@@ -35,7 +35,7 @@ def flags(
     paths: Sequence[Path],
     device_name: str | None,
     template: str | None,
-    complain: Complain,
+    warn: Warn,
 ) -> Flags:
     """From this card's entry, or else a related card's, or else the space's start.
 
@@ -46,16 +46,16 @@ def flags(
         words = [f"-D{name.upper()}={{{name}}}" for name in spec.space.parameters]
     else:
         words = list(checked_words("--template", [template], spec.space)) if template else []
-    files = named_files(paths) if paths else read_files(lookup_places(), complain)
-    device = _device(device_name, complain)
-    config, file = _chosen(spec, serving_files(files, device) if device else [], complain)
+    files = named_files(paths) if paths else read_files(lookup_places(), warn)
+    device = _device(device_name, warn)
+    config, file = _chosen(spec, serving_files(files, device) if device else [], warn)
     source: Literal["exact", "related", "start"] = "exact"
     if not (file and device):
         source, card = "start", device.name if device else "this machine"
-        complain(f"{spec.name} has no entry for {card}, so these are its start values")
+        warn(f"{spec.name} has no entry for {card}, so these are its start values")
     elif file.lookup.device.identity != device.identity:
         source = "related"
-        complain(f"these values were tuned on a related GPU, {file.lookup.device.name}")
+        warn(f"these values were tuned on a related GPU, {file.lookup.device.name}")
     commands = spec.command_lines(config)
     return Flags(
         flags=(shlex.join if template is None else "".join)(filled(words, config)),
@@ -68,7 +68,7 @@ def flags(
     )
 
 
-def _device(name: str | None, complain: Complain) -> Device | None:
+def _device(name: str | None, warn: Warn) -> Device | None:
     """A lookup file stands for its card, on a build machine that lacks it."""
     if name and name.endswith(".json"):
         return read_lookup(Path(name)).device
@@ -76,24 +76,24 @@ def _device(name: str | None, complain: Complain) -> Device | None:
     if name and site.device is None:
         raise UsageError(site.doubt)
     if site.doubt:
-        complain(site.doubt)
+        warn(site.doubt)
     return site.device
 
 
 def _chosen(
-    spec: ProgramSpec, files: Sequence[LookupFile], complain: Complain
+    spec: ProgramSpec, files: Sequence[LookupFile], warn: Warn
 ) -> tuple[Config, LookupFile | None]:
     for file in files:
         for unread in file.lookup.unread:
             if isinstance(unread.written, dict) and unread.written.get("program") == spec.name:
-                complain(f"passing over an entry in {file.path}: {unread.reason}")
+                warn(f"passing over an entry in {file.path}: {unread.reason}")
         if (entry := entry_in(file.lookup, spec)) is None:
             continue
         found = program_standing(entry, {spec.name: spec})
         if found.state == "skipped":
-            complain(f"passing over the entry in {file.path}: {found.reason}")
+            warn(f"passing over the entry in {file.path}: {found.reason}")
             continue
         if found.state == "stale":
-            complain(f"the entry in {file.path} is stale: {found.reason}")
+            warn(f"the entry in {file.path} is stale: {found.reason}")
         return spec.resolved(entry.config), file
     return spec.starts[0], None

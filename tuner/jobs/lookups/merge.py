@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tuner.core.device import Device
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, Warn
 from tuner.core.limits import LOG_BYTES
 from tuner.core.problem import Problem
 from tuner.core.text import read_bytes
-from tuner.jobs.lookups.places import Complain, is_folder, named_paths, run_folder
+from tuner.jobs.lookups.places import is_folder, named_paths, run_folder
 from tuner.jobs.lookups.programs import are_comparable, is_better
 from tuner.jobs.lookups.standing import Judge, is_faster, overall
 from tuner.store.entries import AnyEntry, Entry, ProgramEntry
@@ -45,21 +45,21 @@ class Merged:
     rule: str = RULE
 
 
-def merge(paths: Sequence[Path], out: Path, complain: Complain) -> Merged:
+def merge(paths: Sequence[Path], out: Path, warn: Warn) -> Merged:
     """`out` is a lookup file, or a folder that has or will get this device's file."""
     sources = {path: read_document(path) for place in named_paths(paths) for path in place}
     device = next(iter(sources.values())).device
     if is_folder(out):
-        out = lookup_path(out, device, complain)
+        out = lookup_path(out, device, warn)
     if out.exists():
         sources = {out: read_document(out)} | sources
     _refuse_mixing(sources)
     # Compiling may take minutes, so it is done before the lock, which a tuner may be waiting for.
-    ranks = _ranks(sources, Judge(on_compile=complain))
+    ranks = _ranks(sources, Judge(on_compile=warn))
 
     def replaces(new: AnyEntry, old: AnyEntry) -> bool:
         if isinstance(new, ProgramEntry) and isinstance(old, ProgramEntry):
-            return _replaces_program(new, old, complain)
+            return _replaces_program(new, old, warn)
         assert isinstance(new, Entry) and isinstance(old, Entry)
         # An entry that a tuner has stored meanwhile has no rank yet, and is current.
         ours, theirs = ((ranks.get(entry, 0), entry.evidence_rank) for entry in (new, old))
@@ -71,7 +71,7 @@ def merge(paths: Sequence[Path], out: Path, complain: Complain) -> Merged:
         origins: dict[Problem | str, Path] = dict.fromkeys(merged.held, out)
         evidence = []
         for path, source in sources.items():
-            _add_head(merged, source, path, complain)
+            _add_head(merged, source, path, warn)
             for key, item in source.held.items():
                 if key not in merged.held or replaces(item.entry, merged.held[key].entry):
                     merged.put(item)
@@ -117,10 +117,10 @@ def _ranks(sources: dict[Path, LookupDocument], judge: Judge) -> dict[Entry, int
     return ranks
 
 
-def _replaces_program(new: ProgramEntry, old: ProgramEntry, complain: Complain) -> bool:
+def _replaces_program(new: ProgramEntry, old: ProgramEntry, warn: Warn) -> bool:
     """Metrics of different commands cannot be compared, so there the later run wins."""
     if not are_comparable(new, old):
-        complain(
+        warn(
             f"the entries for {new.program} were measured by different commands, so that of the "
             f"later run, {max(new.run, old.run)}, is kept"
         )
@@ -128,13 +128,11 @@ def _replaces_program(new: ProgramEntry, old: ProgramEntry, complain: Complain) 
     return old.noisy if new.noisy != old.noisy else is_better(new, old)
 
 
-def _add_head(
-    merged: LookupDocument, source: LookupDocument, path: Path, complain: Complain
-) -> None:
+def _add_head(merged: LookupDocument, source: LookupDocument, path: Path, warn: Warn) -> None:
     """The top-level keys that this release does not know. The earlier file keeps a clash."""
     for name, value in source.head.items():
         if merged.head.setdefault(name, value) != value and name != "device":
-            complain(f"{path} has another {name!r} than an earlier file, whose value is kept")
+            warn(f"{path} has another {name!r} than an earlier file, whose value is kept")
 
 
 def _copy_run(lookup: Path, run: str, out: Path) -> Path | None:

@@ -2,18 +2,16 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tuner.core.device import Device
-from tuner.core.errors import TunerError, UsageError
+from tuner.core.errors import TunerError, UsageError, Warn
 from tuner.core.problem import Problem
 from tuner.core.workload import parse_shape, read_workload
 from tuner.store.lookup import read_lookup
 from tuner.store.run import MANIFEST, RUN_NAME, TRIALS
 from tuner.store.tiers import LookupFile
-
-Complain = Callable[[str], None]
 
 
 def expand(paths: Iterable[Path]) -> list[list[Path]]:
@@ -60,7 +58,7 @@ def run_folder(lookup: Path, run: str) -> Path | None:
     return lookup.parent / "runs" / run if RUN_NAME.fullmatch(run) else None
 
 
-def local_devices(complain: Complain) -> dict[str, Device]:
+def local_devices(warn: Warn) -> dict[str, Device]:
     import torch
 
     from tuner.backends import open_backend
@@ -70,5 +68,5 @@ def local_devices(complain: Complain) -> dict[str, Device]:
         try:
             devices[name] = open_backend(name).device
         except (TunerError, RuntimeError) as error:
-            complain(f"{name} cannot be opened ({error}); see `python -m tuner doctor`")
+            warn(f"{name} cannot be opened ({error}); see `python -m tuner doctor`")
     return devices

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, Warn
 from tuner.core.problem import Problem
-from tuner.jobs.lookups.places import Complain, named_files
+from tuner.jobs.lookups.places import named_files
 from tuner.jobs.lookups.programs import program_standing
 from tuner.jobs.lookups.spaces import Spaces
 from tuner.jobs.lookups.standing import Judge, overall
@@ -57,13 +57,13 @@ class Removal:
 
 
 def remove(
-    paths: Sequence[Path], wanted: EntryFilter, spaces: Spaces, dry_run: bool, complain: Complain
+    paths: Sequence[Path], wanted: EntryFilter, spaces: Spaces, dry_run: bool, warn: Warn
 ) -> Removal:
     """Every file is read and judged before any is changed."""
     if not any(vars(wanted).values()):
         raise UsageError("say which entries, with --shape, --workload, --kernel, --run or --state")
     files = {file.path.resolve(): file for file in named_files(paths)}.values()
-    judge = Judge(spaces.families, compilers=True, on_compile=complain)
+    judge = Judge(spaces.families, compilers=True, on_compile=warn)
     chosen = [(file, _chosen(file, wanted, spaces, judge)) for file in files]
     return Removal(dry_run, tuple(_without(*pair, dry_run) for pair in chosen))
 

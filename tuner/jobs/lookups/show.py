@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from tuner.core.device import Device
+from tuner.core.errors import Warn
 from tuner.core.problem import Problem
-from tuner.jobs.lookups.places import Complain, local_devices, named_files
+from tuner.jobs.lookups.places import local_devices, named_files
 from tuner.jobs.lookups.programs import are_comparable, is_better, program_standing
 from tuner.jobs.lookups.spaces import Spaces
 from tuner.jobs.lookups.standing import Judge, Standing, is_faster, overall
@@ -79,14 +80,14 @@ class Difference:
     programs: tuple[ProgramChange, ...]
 
 
-def listing(paths: Sequence[Path], spaces: Spaces, complain: Complain) -> Listing:
+def listing(paths: Sequence[Path], spaces: Spaces, warn: Warn) -> Listing:
     """Of the named files and folders or, with none, of the files that the runtime reads."""
-    files = named_files(paths) if paths else read_files(lookup_places(), complain)
-    devices = tuple(_served(*pair, files) for pair in local_devices(complain).items())
+    files = named_files(paths) if paths else read_files(lookup_places(), warn)
+    devices = tuple(_served(*pair, files) for pair in local_devices(warn).items())
     # The shipped files of other GPUs are not worth minutes of compiling, unless they were named.
     serving = {path for served in devices for path in (*served.own, *served.related)}
     listed = (
-        _listed(file, spaces, complain if paths or file.path in serving else None) for file in files
+        _listed(file, spaces, warn if paths or file.path in serving else None) for file in files
     )
     return Listing(tuple(listed), devices)
 
@@ -102,7 +103,7 @@ def difference(old_path: Path, new_path: Path) -> Difference:
     return Difference(old.device, new.device, tuple(changes), tuple(programs))
 
 
-def _listed(file: LookupFile, spaces: Spaces, on_compile: Complain | None) -> ListedFile:
+def _listed(file: LookupFile, spaces: Spaces, on_compile: Warn | None) -> ListedFile:
     lookup = file.lookup
     standings = Judge(spaces.families, compilers=True, on_compile=on_compile).standings(file)
     entries = (

@@ -10,14 +10,14 @@ from typing import Literal
 from tuner.backends import compiler_for
 from tuner.backends.compiler import Binary, CompileError, Source
 from tuner.backends.plan import Plan
-from tuner.core.errors import TunerError, UsageError
+from tuner.core.errors import TunerError, UsageError, Warn
 from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
 from tuner.families import built_ins
 from tuner.families.family import Family, Refusal
 from tuner.families.user_function import PythonKernel
 from tuner.jit.build import Builder, binary_key
-from tuner.jobs.lookups.places import Complain, run_folder
+from tuner.jobs.lookups.places import run_folder
 from tuner.operations import libraries
 from tuner.store import digests
 from tuner.store.cache import load_binary
@@ -67,7 +67,7 @@ class Judge:
         families: Mapping[str, Family] | None = None,
         *,
         compilers: bool = False,
-        on_compile: Complain | None = None,
+        on_compile: Warn | None = None,
     ) -> None:
         self._families = families or built_ins()
         self._compilers, self._on_compile = compilers, on_compile

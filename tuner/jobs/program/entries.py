@@ -1,19 +1,16 @@
 """A program's entry in its card's lookup file: the one to defend, and the one to store."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.errors import UsageError
+from tuner.core.errors import UsageError, Warn
 from tuner.core.privacy import Aliases
 from tuner.jobs.program.spec import ProgramSpec
 from tuner.store.entries import Lookup, ProgramEntry
 from tuner.store.lookup import open_lookup, update_folder
 from tuner.store.records import Final, Manifest
 from tuner.store.run import run_start
-
-Warn = Callable[[str], None]
 
 
 def entry_in(lookup: Lookup, spec: ProgramSpec) -> ProgramEntry | None:
