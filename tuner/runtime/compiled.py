@@ -23,11 +23,14 @@ def traced(
     value: Tensor,
     mask: Tensor | None,
     options: Options,
-    yields: bool = False,
+    pytorch_only: bool = False,
     /,
     **further: Tensor,
 ) -> Result:
-    """With `yields` a call with dropout is PyTorch's, whatever the lookup files say."""
+    """What a tracer runs in place of `attention`.
+
+    With `pytorch_only`, PyTorch serves a call with dropout whatever the lookup files say.
+    """
     mask, options = without_causal_bias(mask, options)
     query, key, value, mask = modes.autocast(query, key, value, mask)
     call = Call.parse(query, key, value, mask, options, **further)
@@ -36,9 +39,9 @@ def traced(
         require_kernel_name(options.kernel)
         if _may_train_through_kernels(call):
             # Reading the files' key guards on it, so no two graphs in use chose by different files.
-            grounds = _settings() + catalog.files_key
-            arguments = (yields, query, key, value, mask, *pack_extended(options, further))
-            output, lse = torch.ops.attention_tuner.trained_attention(grounds, *arguments)
+            choice_key = _settings() + catalog.files_key
+            arguments = (pytorch_only, query, key, value, mask, *pack_extended(options, further))
+            output, lse = torch.ops.attention_tuner.trained_attention(choice_key, *arguments)
             return (output, lse) if options.return_lse else output
         with torch.autocast(query.device.type, enabled=False):
             return by_pytorch(call)

@@ -1,6 +1,6 @@
 """Under `torch.compile`, what becomes of a call that needs gradients or has dropout.
 
-Dynamo sees one operator. Autograd's tracer opens it, and finds either an opaque operator for each
+Dynamo sees one operator. Autograd's tracer decomposes it into either an opaque operator for each
 pass or, where `compiled_side.py` chooses PyTorch, PyTorch's own attention.
 """
 
@@ -30,19 +30,22 @@ _UNKNOWN_SIZES = "a size depends on the data, so the compiled call is PyTorch's"
 _OUTVOTED = "a compiled call has one side at all sizes, and the entries of its class favour PyTorch"
 
 
-def open_up(_grounds: str, yields: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """`_grounds` only keeps the compiler's caches from outliving what decides this."""
+def decompose(_choice_key: str, pytorch_only: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """The body of `trained_attention`: our operators for both passes, or PyTorch's attention.
+
+    `_choice_key` changes with whatever decides that, so no compiler's cache keeps an old choice.
+    """
     query, key, value, mask = arguments[:4]
     # A back end may run dynamo's graph as it is.
-    if modes.is_ordinary(query, key, value, mask) and not yields:
+    if modes.is_ordinary(query, key, value, mask) and not pytorch_only:
         return compiled.run(*arguments)
     options, further, _ = compiled.unpack(*arguments[4:])
     call = Call(query, key, value, mask, options, further)
     with modes.without_autocast():
-        if yields or not compiled_side.is_ours(call):
+        if pytorch_only or not compiled_side.is_ours(call):
             # Only dynamo's own pass has bare fake tensors, and no cache on disk stands in for it.
             if tally.is_counting() and isinstance(query, FakeTensor):
-                _count_as_pytorchs(call, yields)
+                _count_as_pytorchs(call, pytorch_only)
             return compiled.as_described(by_pytorch(call), query)
         if call.lacks_seed:  # out here the compiler sees a random operator, and merges no two calls
             further = {**further, SEED: draw_seed(query.device)}
@@ -56,7 +59,7 @@ def run_backward(*arguments: Any) -> list[Tensor]:
     *of_results, mask_gradient = arguments[:5]
     query, key, value, mask = arguments[5:9]
     options, further, _ = compiled.unpack(*arguments[9:])
-    if tally.active or tally.watching:
+    if tally.recording or tally.watching:
         _count(Call(query, key, value, mask, options.validated(), further, True), mask_gradient)
     saved = (query, key, value, mask, *of_results, *further.values())
     found = gradients(saved, options, tuple(further), mask_gradient, compiled=True)
@@ -93,7 +96,7 @@ def _count(call: Call, mask_gradient: bool) -> None:
     tally.note(served_pass(problem, select_backward(call, inputs, problem), problem.operation))
 
 
-def _count_as_pytorchs(call: Call, yields: bool) -> None:
+def _count_as_pytorchs(call: Call, pytorch_only: bool) -> None:
     """No code of ours will run in its graph, so it is counted now, at the sizes that it has now."""
     if compiled_side.has_unknown_sizes(call):
         unknown = Selection(lambda: ("unsupported", _UNKNOWN_SIZES))
@@ -101,7 +104,9 @@ def _count_as_pytorchs(call: Call, yields: bool) -> None:
         return
 
     def count(real: Call) -> None:
-        selection = REENTRANT if yields else select(real, None if real.refusal() else real.inputs())
+        selection = (
+            REENTRANT if pytorch_only else select(real, None if real.refusal() else real.inputs())
+        )
         is_outvoted = compiled_side.is_by_kernels(selection)
         count_once(real, Selection(lambda: (SOURCE, _OUTVOTED)) if is_outvoted else selection)
 

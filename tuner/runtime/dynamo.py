@@ -33,8 +33,8 @@ def _attention(variable: Any, tx: Any, *arguments: Any, **keywords: Any) -> Any:
     order = ConstantVariable.create(_outermost_first(node.meta["example_value"].stride()))
     tx.output.remove_node(node)
     drops = _inline(tx, stand_ins.has_dropout, arguments, keywords).as_python_constant()
-    yields = ConstantVariable.create(drops and _is_reentrant(tx))
-    return _inline(tx, stand_ins.by_us, (order, yields, *arguments), keywords)
+    pytorch_only = ConstantVariable.create(drops and _is_reentrant(tx))
+    return _inline(tx, stand_ins.by_us, (order, pytorch_only, *arguments), keywords)
 
 
 def _multihead(variable: Any, tx: Any, *arguments: Any, **keywords: Any) -> Any:

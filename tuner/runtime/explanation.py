@@ -27,7 +27,7 @@ class Selection:
     # An `Attend` is one of PyTorch's fused kernels. None: PyTorch takes the call as it came.
     server: Kernel | Attend | None = None
     back_end: str | None = None  # PyTorch's, where an entry or the application chose it
-    lasting: bool = True  # whether equal calls may reuse it
+    reusable: bool = True  # by later calls with the same signature
     tuning_command: Callable[[], str | None] = lambda: None  # if PyTorch serves for want of tuning
     # Where the call needs gradients. If it is ours, `server` gives the log-sum-exp too.
     backward: "Selection | None" = None

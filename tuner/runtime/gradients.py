@@ -46,8 +46,8 @@ def gradients(
         described = None  # a tensor is not dense, or there are too many
     signature = described and ("backward", described, options, names, mask_gradient, compiled)
     if (route := catalog.routes.get(signature)) is None:
-        route, lasting = _route(saved, options, names, mask_gradient, compiled)
-        if lasting and signature:
+        route, reusable = _route(saved, options, names, mask_gradient, compiled)
+        if reusable and signature:
             catalog.routes.remember(signature, route)
     return route(*saved)
 
@@ -168,7 +168,7 @@ def _route(
     problem = backward_problem(inputs, mask_gradient)
     selection = select_backward(replace(call, compiled=compiled), inputs, problem)
     if not isinstance(selection.server, Kernel):
-        return by_operators, selection.lasting
+        return by_operators, selection.reusable
     further = {**dict(zip(_OF_RESULTS, saved[4:8], strict=True)), **inputs.further}
     backward = replace(inputs, problem=problem, further=further)
     return _kernel_route(selection.server, backward), True

@@ -59,9 +59,11 @@ def _define(name: str, arguments: str) -> None:
 
 def _define_training() -> None:
     """These two are only ever compiled, and no exported program has them."""
-    schema = f"trained_attention(str grounds, bool yields, {_EXTENDED}) -> (Tensor, Tensor)"
+    schema = (
+        f"trained_attention(str choice_key, bool pytorch_only, {_EXTENDED}) -> (Tensor, Tensor)"
+    )
     name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, lambda *values: _training().open_up(*values), "CompositeImplicitAutograd")
+    _LIBRARY.impl(name, lambda *values: _training().decompose(*values), "CompositeImplicitAutograd")
     schema = f"attention_backward({_RESULTS}, bool mask_gradient, {_EXTENDED}) -> Tensor[]"
     name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
     _LIBRARY.impl(name, lambda *v: _training().run_backward(*v), "CompositeExplicitAutograd")

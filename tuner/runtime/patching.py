@@ -141,7 +141,7 @@ def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
     if modes.is_ordinary(call.query, call.key, call.value, call.mask) and call.is_attention:
         if _users["patch"] and not back_ends.only_math():
             return call.output(functools.partial(serve, options=Options())), None
-        if tally.active:
+        if tally.recording:
             _count(Call(*call.placeholders(), Options()))
     _thread.in_multihead = True
     try:
@@ -151,5 +151,5 @@ def _multihead_stand_in(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
 
 
 def _count(call: Call) -> None:
-    if tally.active and not call.refusal():
+    if tally.recording and not call.refusal():
         tally.count(*call.problems(call.inputs()))

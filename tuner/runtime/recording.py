@@ -28,7 +28,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     counts: Counter[Problem] = Counter()
     samples = Samples()
     try:
-        with tally.counting(tally.active) as counts, sampling(samples), intercepting("record"):
+        with tally.counting(tally.recording) as counts, sampling(samples), intercepting("record"):
             yield
     finally:
         counts.update(samples.typical())

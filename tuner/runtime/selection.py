@@ -77,14 +77,14 @@ def _unless_capturing(choose: Callable[[], Selection]) -> Selection:
         return choose()
     except NotLoaded:
         catalog.warn_once(_NOT_LOADED)
-        return Selection(lambda: ("unsupported", _NOT_LOADED), lasting=False)
+        return Selection(lambda: ("unsupported", _NOT_LOADED), reusable=False)
 
 
 def _without_a_choice(call: Call | RaggedCall, inputs: Inputs | None) -> Selection | None:
     wanted = call.options.kernel
     require_kernel_name(wanted)
     if inputs is None:
-        return Selection(lambda: ("unsupported", call.refusal() or ""), lasting=False)
+        return Selection(lambda: ("unsupported", call.refusal() or ""), reusable=False)
     if wanted in (None, "torch") and back_ends.only_math():
         return Selection(lambda: ("unsupported", _ONLY_MATH), back_end="math")
     return None
@@ -123,7 +123,7 @@ def _with_dropout(call: Call, inputs: Inputs) -> Selection:
         return forward
     selector = Selector(own, inputs, last_pass)
     backward = _unless_capturing(lambda: selector.measured() or selector.default(why))
-    return replace(forward, backward=backward, lasting=backward.lasting)
+    return replace(forward, backward=backward, reusable=backward.reusable)
 
 
 def _forward_with_lse(call: Call, inputs: Inputs) -> Selection:

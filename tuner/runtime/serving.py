@@ -90,11 +90,11 @@ def _first_call(given: Call, pytorch_layout: bool, signature: object) -> Result:
         route = unpatched(options)  # down to the random numbers that it draws
     elif pytorch_layout and inputs:
         route = with_strides(route, call, pytorch.output_strides(call))
-    if tally.active and inputs:
+    if tally.recording and inputs:
         route = _counting(route, partial(tally.count, *call.problems(inputs)))
     if tally.watching:
         route = _counting(route, partial(tally.note, *served(call, inputs, selection)))
-    if selection.lasting and constant and signature is not None:
+    if selection.reusable and constant and signature is not None:
         routes.remember(signature, route)
     return route(*tensors, *call.further.values())
 

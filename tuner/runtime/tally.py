@@ -23,18 +23,18 @@ class ServedPass(NamedTuple):
     operation: str = "forward"
 
 
-active: dict[int, Counter[Problem]] = {}  # for `record`
+recording: dict[int, Counter[Problem]] = {}
 watching: dict[int, Counter[ServedPass]] = {}
 _lock = forks.lock()
 
 
 def is_counting() -> bool:
-    return bool(active or watching)
+    return bool(recording or watching)
 
 
 def count(*problems: Problem) -> None:
     with _lock:
-        for counter in active.values():
+        for counter in recording.values():
             counter.update(problems)
 
 
@@ -52,7 +52,7 @@ def so_far(counter: Counter[K]) -> dict[K, int]:
 
 @contextlib.contextmanager
 def counting(counters: dict[int, Counter[K]]) -> Iterator[Counter[K]]:
-    """A new counter, which is one of `active` or `watching` inside the block."""
+    """A new counter, which is one of `recording` or `watching` inside the block."""
     counter: Counter[K] = Counter()
     with _lock:
         counters[id(counter)] = counter

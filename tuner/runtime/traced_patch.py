@@ -36,9 +36,9 @@ def has_dropout(*arguments: Any, **keywords: Any) -> bool:
     return True if _named(*arguments, **keywords)[-1].dropout_p else False  # noqa: SIM210
 
 
-def by_us(order: tuple[int, ...], yields: bool, *arguments: Any, **keywords: Any) -> Tensor:
+def by_us(order: tuple[int, ...], pytorch_only: bool, *arguments: Any, **keywords: Any) -> Tensor:
     """`order` is that of PyTorch's result in memory, which a model's `view` may rely on."""
-    output = cast(Tensor, traced(*_named(*arguments, **keywords), yields))
+    output = cast(Tensor, traced(*_named(*arguments, **keywords), pytorch_only))
     return output.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
 
 

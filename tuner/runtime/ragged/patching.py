@@ -73,7 +73,7 @@ def _into_out(
     if hooks.patched and num_splits is None:
         both = serving.serve(tensors, out, max_q, max_k, options, defers=True)
         return both and both[1]
-    if tally.active:
+    if tally.recording:
         counting.record(RaggedCall.parse(tensors, max_q, max_k, options))
     return None
 
@@ -100,7 +100,7 @@ def _backward(
     )
     options = _options(is_causal, scale, window_size)
     if not hooks.patched:
-        if tally.active:
+        if tally.recording:
             counting.record(RaggedCall(tensors, max_q, max_k, options.validated(), results))
         return None
     if lse.shape != (query.shape[1], query.shape[0]):  # PyTorch's forward pass on ROCm pads it

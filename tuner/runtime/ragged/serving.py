@@ -68,8 +68,8 @@ def serve(
     is_settled = options.constant and type(max_q) is int and type(max_k) is int
     if not is_settled and not call.options.tensors:  # a route is kept under plain values
         return serve(tensors, out, int(call.max_q), int(call.max_k), call.options, defers)
-    route, lasting = _forward_route(call, out, defers)
-    if lasting and signature:
+    route, reusable = _forward_route(call, out, defers)
+    if reusable and signature:
         bucket_routes.remember(signature, route)
     return route(tensors, out, call.max_q, call.max_k)
 
@@ -90,8 +90,8 @@ def serve_backward(
     signature = described and ("backward", described, options, defers)
     if (route := bucket_routes.get(signature)) is None:
         call = RaggedCall(Tensors(*tensors), max_q, max_k, options.validated(), results)
-        route, lasting = _backward_route(call, defers)
-        if lasting and signature:
+        route, reusable = _backward_route(call, defers)
+        if reusable and signature:
             bucket_routes.remember(signature, route)
     return route(tensors, results, max_q, max_k)
 
@@ -178,7 +178,7 @@ def _forward_route(call: RaggedCall, out: Tensor | None, defers: bool) -> tuple[
             return compute(RaggedCall(Tensors(*tensors), max_q, max_k, options))
 
         route = route if out is None else launching.into_out(route)
-    return counting(route, call, selection) if tally.is_counting() else route, selection.lasting
+    return counting(route, call, selection) if tally.is_counting() else route, selection.reusable
 
 
 def _backward_route(call: RaggedCall, defers: bool) -> tuple[Route, bool]:
@@ -195,7 +195,7 @@ def _backward_route(call: RaggedCall, defers: bool) -> tuple[Route, bool]:
                 return flash.backward(similar)
             return gradients_by_operators(similar, _ROWS)
 
-    return counting(route, call, selection) if tally.is_counting() else route, selection.lasting
+    return counting(route, call, selection) if tally.is_counting() else route, selection.reusable
 
 
 def _differentiable(options: Options) -> Route:
