@@ -19,7 +19,6 @@ from tuner.families import NAMES, backward_name, built_ins
 from tuner.families.family import Family, likeliest_first
 from tuner.jobs.fp8_baseline import In16Bits, time_in_16_bits
 from tuner.jobs.fp8_gains import Gains, in_16_bits, summed_up
-from tuner.jobs.tune.entries import choices
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
 from tuner.measuring.messages import RuntimeChoice
@@ -187,7 +186,7 @@ def _likely(
     named = families if kernel in (None, "own") else (kernel, backward_name(str(kernel)))
     wanted = [family for name, family in families.items() if name in named]
     wanted = [f for f in wanted if not f.refusal(problem, device)]
-    for choice in (c for match in tiers.matches(problem) for c in choices(match.entry)):
+    for choice in (c for match in tiers.matches(problem) for c in match.entry.choices):
         if (family := families.get(choice.kernel)) and family in wanted:
             config = family.resolve(choice.config, problem, device)
             if isinstance(config, Config):

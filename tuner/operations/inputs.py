@@ -157,13 +157,18 @@ def kernel_strides(tensor: Tensor) -> tuple[int, ...]:
     return tuple([stride if size > 1 else 0 for size, stride in pairs])
 
 
+def has_kernel_rows(tensor: Tensor) -> bool:
+    """Whether each row is contiguous and starts at an aligned address."""
+    *outer, inner = kernel_strides(tensor)
+    common_bytes = math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.element_size())
+    return inner == 1 and common_bytes % ALIGNMENT_BYTES == 0
+
+
 def _laid_out(tensor: Tensor, operand: Operand, problem: Problem) -> Tensor:
     if operand.layout is not Layout.ROWS:
         return tensor.contiguous() if operand.layout is Layout.CONTIGUOUS else tensor
     batch, heads, length, width = operand.padded_sizes(problem)
-    *outer, inner = kernel_strides(tensor)
-    common_bytes = math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.element_size())
-    if tensor.shape[3] == width and inner == 1 and common_bytes % ALIGNMENT_BYTES == 0:
+    if tensor.shape[3] == width and has_kernel_rows(tensor):
         return tensor
     if tensor.stride(1) < tensor.stride(2):
         copy = tensor.new_zeros(batch, length, heads, width).transpose(1, 2)

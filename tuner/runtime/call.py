@@ -91,7 +91,7 @@ class Call:
         """Why these arguments are no `Problem`, and so beyond every kernel."""
         if reason := kernel_refusal(self.tensors, self.options, 1.0 if self.nested else self.scale):
             return reason
-        key_heads, value_heads = _heads(self.key), _heads(self.value)
+        key_heads, value_heads = head_count(self.key), head_count(self.value)
         if key_heads != value_heads and min(key_heads, value_heads) > 1:
             return f"key has {key_heads} heads and value has {value_heads}"
         if max(math.prod(self.outer_shape), self.query.shape[-2], self.key.shape[-2]) > MAX_SIZE:
@@ -134,13 +134,13 @@ class Call:
         """The tensors with four dimensions each, and every broadcast but the mask's spelt out."""
         *batches, heads = self.outer_shape or (1,)
         batches = batches or [1]
-        kv_heads = max(_heads(self.key), _heads(self.value))
+        kv_heads = max(head_count(self.key), head_count(self.value))
         query = _fold(self.query, batches, heads)
         key, value = _fold(self.key, batches, kv_heads), _fold(self.value, batches, kv_heads)
         if (mask := self.mask) is not None:
             mask = mask[(None,) * (2 - mask.ndim)] if mask.ndim < 2 else mask
             shared = all(size == 1 for size in mask.shape[:-3])
-            mask = _fold(mask, [1] * len(batches) if shared else batches, _heads(mask))
+            mask = _fold(mask, [1] * len(batches) if shared else batches, head_count(mask))
         return query, key, value, mask
 
     @property
@@ -180,9 +180,9 @@ class Call:
             raise UsageError(f"query and key must have one head_dim, but there are {self._shapes}")
         if key.shape[-2] != value.shape[-2]:
             raise UsageError(f"key and value must have one length, but there are {self._shapes}")
-        for heads in (_heads(key), _heads(value)) if grouped else ():
-            if heads != _heads(query) and (heads == 0 or _heads(query) % heads):
-                raise UsageError(f"{heads} KV heads do not divide {_heads(query)} query heads")
+        for heads in (head_count(key), head_count(value)) if grouped else ():
+            if heads != head_count(query) and (heads == 0 or head_count(query) % heads):
+                raise UsageError(f"{heads} KV heads do not divide {head_count(query)} query heads")
         self._outer_shape(key, value)
         if self.mask is not None and self.mask.is_nested:
             raise UsageError("attn_mask is a nested tensor; pad it to a dense one")
@@ -205,7 +205,7 @@ class Call:
         return {
             "batch": math.prod(batches),
             "heads": heads,
-            "kv_heads": max(_heads(self.key), _heads(self.value)),
+            "kv_heads": max(head_count(self.key), head_count(self.value)),
             "q_len": self.query.shape[-2],
             "kv_len": self.key.shape[-2],
             "head_dim": self.query.shape[-1],
@@ -228,7 +228,7 @@ def _spread(name: str, tensor: Tensor, problem: Problem) -> Tensor:
     return tensor.expand(operand.sizes(problem)) if operand.layout is Layout.STRIDED else tensor
 
 
-def _heads(tensor: Tensor) -> int:
+def head_count(tensor: Tensor) -> int:
     return tensor.shape[-3] if tensor.ndim > 2 else 1
 
 

@@ -17,7 +17,7 @@ from tuner.core.device import Device
 from tuner.core.problem import HEAD_DIMS, Problem
 from tuner.jit.kernel import Kernel
 from tuner.runtime import back_ends, catalog, dropout, pytorch
-from tuner.runtime.call import Call
+from tuner.runtime.call import Call, head_count
 from tuner.runtime.explanation import Selection
 from tuner.runtime.selection import select
 from tuner.runtime.uncompiled import uncompiled_problems
@@ -36,7 +36,7 @@ def is_ours(call: Call) -> bool:
     """`call` has the tracer's tensors. Each of their sizes that is read here becomes a guard."""
     if has_unknown_sizes(call) or any(tensor.numel() == 0 for tensor in call.tensors):
         return False
-    key_heads, value_heads = (t.shape[-3] if t.ndim > 2 else 1 for t in (call.key, call.value))
+    key_heads, value_heads = head_count(call.key), head_count(call.value)
     if key_heads != value_heads and key_heads != 1 and value_heads != 1:
         return False
     window = tuple(None if reach is None else _REACH for reach in call.options.window or ())

@@ -12,7 +12,7 @@ from tuner.core.errors import UsageError
 from tuner.operations import dropout
 from tuner.operations.forward import DESCALES
 from tuner.runtime import fp8, modes
-from tuner.runtime.call import Call, Result
+from tuner.runtime.call import Call, Result, head_count
 from tuner.runtime.options import Options
 
 MAX_GRID = 65535  # PyTorch's GPU kernels put batches and heads on grid axes that end here
@@ -91,7 +91,7 @@ def _widened(call: Call) -> Result:
     dtype, further = fp8.output_dtype(call.query), dict(call.further)
     wide, outer = torch.promote_types(dtype, torch.float32), call.outer_shape
     *batches, heads = outer or (1,)
-    kv_heads = max(rows.shape[-3] if rows.ndim > 2 else 1 for rows in (call.key, call.value))
+    kv_heads = max(head_count(call.key), head_count(call.value))
     tensors = [rows.to(wide) for rows in (call.query, call.key, call.value)]
     for place, name in enumerate(DESCALES):
         if (descale := further.pop(name, None)) is not None:

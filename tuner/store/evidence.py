@@ -13,9 +13,9 @@ from collections import defaultdict
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
-from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.problem import FEW_QUERIES, RELEASED_FIELDS, Problem, round_up
+from tuner.operations.outside import PYTORCH
 from tuner.store.entries import Entry
 from tuner.store.nearest import SizeIndex, ratio
 from tuner.store.ragged import RAGGED_FIELDS, batch_kind
@@ -62,13 +62,12 @@ class Evidence:
         """The nearest witness that timed PyTorch, as if its fastest back end had won."""
         for match in self.witnesses:
             entry = match.entry
-            if entry.kernel == "torch":
+            if entry.candidate.library == PYTORCH:
                 return match
             if entry.baseline:
-                config = Config(backend=entry.baseline.backend)
-                return replace(
-                    match, entry=replace(entry, kernel="torch", config=config, own=entry)
-                )
+                rival = entry.baseline.candidate
+                won = replace(entry, kernel=rival.kernel, config=rival.config, own=entry)
+                return replace(match, entry=won)
         return None
 
     def __str__(self) -> str:

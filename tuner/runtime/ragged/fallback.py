@@ -111,7 +111,7 @@ def _key_capacity(call: RaggedCall) -> int:
 
 def _may_read(call: RaggedCall) -> bool:
     """Whether reading the lengths neither waits for a device nor fixes them in a graph."""
-    return call.tensors.query.is_cpu and not modes.tracing()
+    return modes.is_readable(call.tensors.query)
 
 
 def _groups(call: RaggedCall, spans: Spans) -> Iterator[tuple[slice, int, int]]:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from tuner.core.problem import next_power_of_two
+from tuner.operations.inputs import has_kernel_rows
 from tuner.operations.varlen import score_keywords
 from tuner.runtime import back_ends
 from tuner.runtime.fallback import MAX_GRID
 from tuner.runtime.ragged.call import RaggedCall
-from tuner.runtime.ragged.launching import has_kernel_rows
 
 BACK_END = "flash"
 _aten = torch.ops.aten

@@ -1,6 +1,5 @@
 """A kernel bound to a whole bucket of calls. Each launch takes its sizes from its tensors."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -13,7 +12,7 @@ from torch._C import _increment_version
 from tuner.backends.arguments import Arguments, Fill, View
 from tuner.core.problem import round_up
 from tuner.jit.kernel import Kernel, allocator, new_view
-from tuner.operations.inputs import ALIGNMENT_BYTES, kernel_strides, torch_dtype
+from tuner.operations.inputs import has_kernel_rows, torch_dtype
 from tuner.operations.operands import Layout, Operand
 from tuner.runtime.ragged.call import RaggedCall, Results, Tensors
 
@@ -91,12 +90,6 @@ def into_out(route: Route) -> Route:
         return out.copy_(result[0]), result[1]
 
     return copying
-
-
-def has_kernel_rows(tensor: Tensor) -> bool:
-    *outer, inner = kernel_strides(tensor)
-    common_bytes = math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.element_size())
-    return inner == 1 and common_bytes % ALIGNMENT_BYTES == 0
 
 
 def _is_writable(out: Tensor, call: RaggedCall) -> bool:
