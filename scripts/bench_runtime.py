@@ -338,8 +338,8 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=40, help="seconds for tuning")
     options = parser.parse_args()
     chosen = options.figures or names
-    if strangers := set(chosen) - set(names):
-        parser.error(f"no such figure: {', '.join(strangers)}")
+    if unknown := set(chosen) - set(names):
+        parser.error(f"no such figure: {', '.join(unknown)}")
 
     sys.stdout.reconfigure(line_buffering=True)
     print(f"{BACKEND.device.name}, PyTorch {torch.__version__}")

@@ -40,7 +40,7 @@ def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: b
 
     listener = Listener((lambda _: None) if as_json else _print_differences, _print_progress)
     result = reproduce(expanded(path), device, [expanded(p) for p in spaces], listener)
-    (print_json if as_json else _print_findings)(result)
+    (print_json if as_json else _print_claims)(result)
     click.get_current_context().exit(0 if result.ok else 1)
 
 
@@ -50,30 +50,30 @@ def _print_differences(differences: list["EnvironmentChange"]) -> None:
     print_table(columns, ((d.what, d.claimed, d.here) for d in differences), columns)
 
 
-def _print_progress(finding: "ClaimResult") -> None:
-    if finding.measured:
-        line = f"{finding.problem}, {_name(finding.claimed)}: {finding.verdict}"
+def _print_progress(claim: "ClaimResult") -> None:
+    if claim.measured:
+        line = f"{claim.problem}, {_name(claim.claimed)}: {claim.verdict}"
         click.echo(printable(line), err=True)
 
 
-def _print_findings(result: "Reproduction") -> None:
+def _print_claims(result: "Reproduction") -> None:
     rows = [
         (
-            *(f.problem, _name(f.claimed), _name(f.claimed_baseline, is_baseline=True)),
-            _ratio(f.claimed_speed_up, f.claimed, f.claimed_baseline),
-            _ratio(f.measured_speed_up, f.measured, f.measured_baseline),
-            f.verdict,
+            *(c.problem, _name(c.claimed), _name(c.claimed_baseline, is_baseline=True)),
+            _ratio(c.claimed_speed_up, c.claimed, c.claimed_baseline),
+            _ratio(c.measured_speed_up, c.measured, c.measured_baseline),
+            c.verdict,
         )
-        for f in result.claims
+        for c in result.claims
     ]
     print_table(_COLUMNS, rows, _COLUMNS)
     by_reason = defaultdict(list)
-    for finding in (finding for finding in result.claims if finding.reason):
-        by_reason[finding.reason].append(finding.problem)
+    for claim in (claim for claim in result.claims if claim.reason):
+        by_reason[claim.reason].append(claim.problem)
     for reason, titles in by_reason.items():
         about = titles[0] if len(titles) == 1 else f"{len(titles)} claims"
         click.echo(printable(f"{about}: {reason}"))
-    counts = Counter(finding.verdict for finding in result.claims)
+    counts = Counter(claim.verdict for claim in result.claims)
     tally = ", ".join(f"{verdict}: {count}" for verdict, count in counts.items())
     if not result.ok:
         outcome = "Not reproduced"
@@ -84,14 +84,16 @@ def _print_findings(result: "Reproduction") -> None:
     click.echo(f"{outcome} ({tally}).")
 
 
-def _name(figure: "Reading | None", is_baseline: bool = False) -> str:
-    if figure is None:
+def _name(reading: "Reading | None", is_baseline: bool = False) -> str:
+    if reading is None:
         return "-"
-    candidate = figure.candidate
+    candidate = reading.candidate
     return "its start" if is_baseline and not candidate.library else candidate.short_name
 
 
 def _ratio(speed_up: float | None, ours: "Reading | None", baseline: "Reading | None") -> str:
     """With the two times in microseconds, or the two metrics."""
-    values = " vs ".join(metric_text(figure.value, 5, ",") for figure in (ours, baseline) if figure)
+    values = " vs ".join(
+        metric_text(reading.value, 5, ",") for reading in (ours, baseline) if reading
+    )
     return f"{speed_up:.2f}x ({values})" if speed_up else values or "-"

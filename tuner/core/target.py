@@ -59,17 +59,17 @@ def contradiction(space: Space, known: Mapping[str, Any]) -> str | None:
     def can_hold(rules: Sequence[Expression]) -> bool:
         return next(part(rules).configs(known), None) is not None
 
-    guilty = list(space.constraints)
-    if can_hold(guilty):
+    conflicting = list(space.constraints)
+    if can_hold(conflicting):
         return None
     steps = 0
     for rule in reversed(space.constraints):
-        rest = [other for other in guilty if other is not rule]
+        rest = [other for other in conflicting if other is not rule]
         if (steps := steps + part(rest).steps()) > limits.STEPS.most:
             break  # the shortest list is not worth a longer wait
         with contextlib.suppress(UsageError):  # this rule may guard another's division
-            guilty = guilty if can_hold(rest) else rest
-    listed = " and ".join(quoted(rule.text) for rule in guilty)
-    if len(guilty) == 1:
+            conflicting = conflicting if can_hold(rest) else rest
+    listed = " and ".join(quoted(rule.text) for rule in conflicting)
+    if len(conflicting) == 1:
         return f"the constraint {listed} leaves no config"
     return f"the constraints {listed} together leave no config"

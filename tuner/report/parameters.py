@@ -36,14 +36,14 @@ class Effect:
 
 
 def blocks(tuned: list[Tuned]) -> Iterator[Block]:
-    changes = [change for subject in tuned for change in _changes(subject)]
+    effects = [effect for subject in tuned for effect in _effects(subject)]
     names = dict.fromkeys(name for subject in tuned if subject.own for name in subject.own.config)
     ordered = [*(n for n in _SHARED if n in names), *(n for n in names if n not in _SHARED)]
-    measured = [name for name in ordered if any(c.parameter == name for c in changes)]
+    measured = [name for name in ordered if any(e.parameter == name for e in effects)]
     if measured:
-        yield Paragraph(_legend(tuned, changes))
+        yield Paragraph(_legend(tuned, effects))
     for name in measured:
-        found = [change for change in changes if change.parameter == name]
+        found = [effect for effect in effects if effect.parameter == name]
         yield Fold(_title(name, found), (_table(name, found),), len(tuned) <= SHORT)
     if unknown := [name for name in ordered if name not in measured]:
         yield Paragraph(("No config was measured that changes only ", *_either(unknown), "."))
@@ -57,7 +57,7 @@ def blocks(tuned: list[Tuned]) -> Iterator[Block]:
         yield Paragraph(("A run with ", Code("--full"), " measures the winner's neighbours."))
 
 
-def _changes(subject: Tuned) -> list[Effect]:
+def _effects(subject: Tuned) -> list[Effect]:
     """Each neighbour once, by its best evidence: its own rounds, the final, or else the search."""
     if (own := subject.own) is None:
         return []
@@ -69,7 +69,7 @@ def _changes(subject: Tuned) -> list[Effect]:
         paired = twin is not centre and len(twin.samples) == len(centre.samples) > 1
         noise = noise_floor(centre.samples, twin.samples) if paired else None
         found += _sampled(subject, centre, final.neighbours, noise)
-    return list({change.trial.candidate: change for change in found}.values())
+    return list({effect.trial.candidate: effect for effect in found}.values())
 
 
 def _searched(subject: Tuned, own: Contender) -> Iterator[Effect]:
@@ -115,38 +115,38 @@ def _fraction(trial: Trial, centre: Trial) -> float | None:
     return (trial.value - centre.value) / abs(centre.value)
 
 
-def _legend(tuned: list[Tuned], changes: list[Effect]) -> str:
+def _legend(tuned: list[Tuned], effects: list[Effect]) -> str:
     what = "time, so less is better" if tuned[0].problem else tuned[0].metric_heading
     text = (
         f"Each row is our best config with one value changed, and gives the change in {what}. "
         "A difference inside the noise floor is marked (noise). A dash is a value that does not "
         "fit, gives the same code as another, or was not measured."
     )
-    if any(change.is_rough for change in changes):
+    if any(effect.is_rough for effect in effects):
         text += f" A figure marked {_ROUGH} rests on one measurement in the search."
     return text
 
 
-def _title(name: str, changes: list[Effect]) -> Sentence:
-    real = [c for c in changes if c.fraction is not None and not c.is_noise]
-    if not any(change.fraction is not None for change in changes):
+def _title(name: str, effects: list[Effect]) -> Sentence:
+    real = [e for e in effects if e.fraction is not None and not e.is_noise]
+    if not any(effect.fraction is not None for effect in effects):
         return Code(name), ": no other value gave a result"
     if not real:
         return Code(name), ": no difference beyond the noise floor"
-    worse = [abs(c.fraction or 0) for c in real if c.is_worse]
-    better = [abs(c.fraction or 0) for c in real if not c.is_worse]
-    effects = [
+    worse = [abs(e.fraction or 0) for e in real if e.is_worse]
+    better = [abs(e.fraction or 0) for e in real if not e.is_worse]
+    phrases = [
         f"{verb} up to {wording.size(max(x))}"
         for verb, x in (("costs", worse), ("gains", better))
         if x
     ]
-    return Code(name), f": another value {wording.listed(effects)}"
+    return Code(name), f": another value {wording.listed(phrases)}"
 
 
-def _table(name: str, changes: list[Effect]) -> Table:
-    subjects = {change.subject.number: change.subject for change in changes}
+def _table(name: str, effects: list[Effect]) -> Table:
+    subjects = {effect.subject.number: effect.subject for effect in effects}
     owns = {number: subject.own for number, subject in subjects.items() if subject.own}
-    cells = [(c.subject.number, c.trial.config[name], _cell(c)) for c in changes]
+    cells = [(e.subject.number, e.trial.config[name], _cell(e)) for e in effects]
     cells += [(n, own.config[name], Cell("chosen", tone="strong")) for n, own in owns.items()]
     values = sorted((value for _, value, _ in cells), key=_order)
     long = pd.DataFrame(
@@ -173,16 +173,16 @@ def _order(value: Value) -> tuple[bool, float, str]:
     return (True, 0, value) if isinstance(value, str) else (False, value, "")
 
 
-def _cell(change: Effect) -> Cell:
-    rough = _ROUGH * change.is_rough
-    if change.trial.status != "ok":
-        return Cell(wording.failure(change.trial), tone="quiet")
-    if change.fraction is None:
-        return Cell(wording.amount(change.trial) + rough)
-    text = wording.size(change.fraction, "+") + rough
-    if change.is_noise:
+def _cell(effect: Effect) -> Cell:
+    rough = _ROUGH * effect.is_rough
+    if effect.trial.status != "ok":
+        return Cell(wording.failure(effect.trial), tone="quiet")
+    if effect.fraction is None:
+        return Cell(wording.amount(effect.trial) + rough)
+    text = wording.size(effect.fraction, "+") + rough
+    if effect.is_noise:
         return Cell(text, "(noise)", "quiet")
-    return Cell(text, tone="bad" if change.is_worse else "good")
+    return Cell(text, tone="bad" if effect.is_worse else "good")
 
 
 def _either(names: list[str]) -> Iterator[str]:

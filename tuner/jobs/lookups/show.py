@@ -16,8 +16,8 @@ from tuner.store.entries import Entry, ProgramEntry, UnreadEntry
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
-Direction = Literal["slower", "faster", "not comparable", "removed", "added", "same"]
-VERDICTS: tuple[Direction, ...] = get_args(Direction)
+ChangeVerdict = Literal["slower", "faster", "not comparable", "removed", "added", "same"]
+VERDICTS: tuple[ChangeVerdict, ...] = get_args(ChangeVerdict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Listing:
 @dataclass(frozen=True)
 class Change:
     problem: Problem
-    verdict: Direction
+    verdict: ChangeVerdict
     old: Entry | None
     new: Entry | None
     speed_up: float | None  # the old time over the new
@@ -67,7 +67,7 @@ class Change:
 @dataclass(frozen=True)
 class ProgramChange:
     program: str
-    verdict: Direction  # `faster` is better, whatever the metric and its goal
+    verdict: ChangeVerdict  # `faster` is better, whatever the metric and its goal
     old: ProgramEntry | None
     new: ProgramEntry | None
 
@@ -127,14 +127,14 @@ def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
         return Change(problem, "added" if old is None else "removed", old, new, None)
     if old.conditions != new.conditions:
         return Change(problem, "not comparable", old, new, None)
-    verdict: Direction = "faster" if is_faster(new, old) else "same"
+    verdict: ChangeVerdict = "faster" if is_faster(new, old) else "same"
     if is_faster(old, new):
         verdict = "slower"
     return Change(problem, verdict, old, new, old.time_us / new.time_us)
 
 
 def _program_change(name: str, old: ProgramEntry | None, new: ProgramEntry | None) -> ProgramChange:
-    verdict: Direction
+    verdict: ChangeVerdict
     if old is None or new is None:
         verdict = "added" if old is None else "removed"
     elif not are_comparable(old, new):

@@ -165,8 +165,8 @@ def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[Cla
         return "not comparable", "it passes the check, but its baseline does not run here"
     if claimed.baseline and _is_unfused(claimed.baseline.candidate):
         margin = max(margin, WIDE_MARGIN)
-    figures = (claimed.ours, claimed.baseline, measured.ours, measured.baseline)
-    allowed = (1 + margin) * (1 + math.hypot(*(figure.reach for figure in figures if figure)))
+    readings = (claimed.ours, claimed.baseline, measured.ours, measured.baseline)
+    allowed = (1 + margin) * (1 + math.hypot(*(reading.reach for reading in readings if reading)))
     if now * allowed < then:
         return (
             "slower",

@@ -60,10 +60,10 @@ class Reproduction:
 
 @dataclass(frozen=True)
 class Listener:
-    """Told of the differences before anything is measured, and then of each finding."""
+    """Told of the differences before anything is measured, and then of each claim's result."""
 
     differences: Callable[[list[EnvironmentChange]], None] = lambda _: None
-    finding: Callable[[ClaimResult], None] = lambda _: None
+    result: Callable[[ClaimResult], None] = lambda _: None
 
 
 def reproduce(
@@ -86,30 +86,29 @@ def reproduce(
         listener.differences(differences)
         comparable = facts.device.identity == original.device.identity
         if comparable:
-            findings: Iterable[ClaimResult] = _attention(supervisor, original.claims, families)
+            results: Iterable[ClaimResult] = _attention(supervisor, original.claims, families)
         else:
-            findings = _of_another_model(original, original.device)
-        return _gathered(differences, findings, comparable, listener)
+            results = _of_another_model(original, original.device)
+        return _gathered(differences, results, comparable, listener)
 
 
 def _gathered(
     differences: list[EnvironmentChange],
-    findings: Iterable[ClaimResult],
+    results: Iterable[ClaimResult],
     comparable: bool,
     listener: Listener,
 ) -> Reproduction:
     found = []
-    for finding in findings:
-        found.append(finding)
-        listener.finding(finding)
-    return Reproduction(
-        differences, found, comparable, all(f.verdict not in FAILING for f in found)
-    )
+    for result in results:
+        found.append(result)
+        listener.result(result)
+    ok = all(result.verdict not in FAILING for result in found)
+    return Reproduction(differences, found, comparable, ok)
 
 
 def _of_another_model(original: Original, device: Device) -> list[ClaimResult]:
     reason = f"it was measured on another model of device, {device.name}"
-    return [_finding(claim, "not comparable", reason) for claim in original.claims]
+    return [_result(claim, "not comparable", reason) for claim in original.claims]
 
 
 def _pass_the_space(kernel: str) -> str:
@@ -151,13 +150,13 @@ def _refusal(claim: Claim, families: Mapping[str, Family], device: Device) -> Cl
     library = ours.candidate.library
     if (baseline and not baseline.candidate.backend) or (library and not ours.candidate.backend):
         owners = " or ".join(f"{known.title}'s" for known in libraries().values())
-        return _finding(claim, "failed", f"it does not name one of {owners} back ends")
+        return _result(claim, "failed", f"it does not name one of {owners} back ends")
     if library:
         return None
     if ours.kernel not in families:
-        return _finding(claim, "skipped", _pass_the_space(ours.kernel))
+        return _result(claim, "skipped", _pass_the_space(ours.kernel))
     config = families[ours.kernel].resolve(ours.config, claim.problem, device)
-    return _finding(claim, "failed", config.reason) if isinstance(config, Refusal) else None
+    return _result(claim, "failed", config.reason) if isinstance(config, Refusal) else None
 
 
 def _loaded_and_measured(
@@ -166,9 +165,9 @@ def _loaded_and_measured(
     try:
         refusal = subject.load(stated[0].timing, stated[0].structured_masks).refusal
     except TunerError as error:
-        return [_finding(claim, "failed", str(error)) for claim in stated]
+        return [_result(claim, "failed", str(error)) for claim in stated]
     if refusal:
-        return [_finding(claim, "skipped", refusal) for claim in stated]
+        return [_result(claim, "skipped", refusal) for claim in stated]
 
     def margin() -> float:
         hindrances = (*supervisor.facts.hindrances, *subject.hindrances())
@@ -193,10 +192,10 @@ def _program(
     original = replace(original, claims=tuple(_restored(c, aliases) for c in original.claims))
     others = [BASELINE] * ("baseline" in spec.commands)  # it stands in for a start that failed
     for claim in original.claims:
-        for figure in filter(None, (claim.stated.ours, claim.stated.baseline)):
-            if figure.config not in spec.configs and figure.config not in others:
+        for reading in filter(None, (claim.stated.ours, claim.stated.baseline)):
+            if reading.config not in spec.configs and reading.config not in others:
                 raise UsageError(
-                    f"{spaces[0]} does not allow {figure.config}; pass the run's space"
+                    f"{spaces[0]} does not allow {reading.config}; pass the run's space"
                 )
         if claim.stated.goal != spec.goal:
             raise UsageError(f"{spaces[0]} has another goal than the run; pass the run's space")
@@ -212,15 +211,15 @@ def _program(
     if original.device and site.device and original.device.identity != site.device.identity:
         return _gathered(differences, _of_another_model(original, original.device), False, listener)
     with ProgramSubject(spec) as subject:
-        findings = measure_claims(subject, original.claims, EFFORTS["quick"], lambda: claims.MARGIN)
+        results = measure_claims(subject, original.claims, EFFORTS["quick"], lambda: claims.MARGIN)
         if spec.builds_in_place:  # as tuning leaves it, and not with whichever ran last
             subject.install(original.claims[0].stated.ours.candidate)
-    return _gathered(differences, findings, True, listener)
+    return _gathered(differences, results, True, listener)
 
 
 def _restored(claim: Claim, aliases: Aliases) -> Claim:
-    def restored(figure: Reading) -> Reading:
-        return replace(figure, config=aliases.restored(figure.config))
+    def restored(reading: Reading) -> Reading:
+        return replace(reading, config=aliases.restored(reading.config))
 
     ours, baseline = claim.stated.ours, claim.stated.baseline
     stated = replace(claim.stated, ours=restored(ours), baseline=baseline and restored(baseline))
@@ -231,45 +230,45 @@ def measure_claims(
     subject: Subject, stated: Sequence[Claim], effort: Effort, margin: Callable[[], float]
 ) -> list[ClaimResult]:
     """For the claims of one problem, which share their baseline and their rounds."""
-    figures = [*(claim.stated.ours for claim in stated), stated[0].stated.baseline]
-    names = dict.fromkeys(figure.candidate for figure in figures if figure)
+    readings = [*(claim.stated.ours for claim in stated), stated[0].stated.baseline]
+    names = dict.fromkeys(reading.candidate for reading in readings if reading)
     entered = [enter(subject.trial(name), "best") for name in names]
-    findings: dict[Claim, ClaimResult] = {}
+    results: dict[Claim, ClaimResult] = {}
     for attempt in range(_ATTEMPTS):
         deadline = time.monotonic() + _ROUNDS_S
         measured = measure_in_rounds(subject, entered, effort, deadline=deadline, seed=attempt)
         # At the power limit short samples give another ratio, which would hide a loss of a tenth.
         if (long := stated[0].long_samples) and subject.sustained_sample_s():
             measured = measure_sustained(subject, entered, long.rounds, long.seconds, seed=attempt)
-        results, allowed = dict(zip(names, measured.contenders, strict=False)), margin()
+        contenders, allowed = dict(zip(names, measured.contenders, strict=False)), margin()
         for claim in stated:
-            if claim not in findings or findings[claim].verdict == "slower":
-                findings[claim] = _judged(claim, results, allowed)
-        if all(finding.verdict != "slower" for finding in findings.values()):
+            if claim not in results or results[claim].verdict == "slower":
+                results[claim] = _judged(claim, contenders, allowed)
+        if all(result.verdict != "slower" for result in results.values()):
             break
-    return list(findings.values())
+    return list(results.values())
 
 
-def _judged(claim: Claim, results: Mapping[Candidate, Contender], margin: float) -> ClaimResult:
+def _judged(claim: Claim, contenders: Mapping[Candidate, Contender], margin: float) -> ClaimResult:
     stated = claim.stated
-    ours = results[stated.ours.candidate]
+    ours = contenders[stated.ours.candidate]
     if fault := claims.fault(ours):
-        return _finding(claim, *fault)
-    theirs = results[stated.baseline.candidate] if stated.baseline else None
+        return _result(claim, *fault)
+    theirs = contenders[stated.baseline.candidate] if stated.baseline else None
     baseline = Reading.of(theirs) if theirs and theirs.status == "ok" else None
     measured = Comparison(Reading.of(ours), baseline, stated.goal)
     verdict, reason = claims.judge(stated, measured, margin)
     if margin == claims.BUSY_MARGIN and not reason:
         reason = "the device was busy, then or now, so only a large loss would show"
     return replace(
-        _finding(claim, verdict, reason),
+        _result(claim, verdict, reason),
         measured=measured.ours,
         measured_baseline=measured.baseline,
         measured_speed_up=measured.speed_up,
     )
 
 
-def _finding(claim: Claim, verdict: ClaimStatus, reason: str) -> ClaimResult:
+def _result(claim: Claim, verdict: ClaimStatus, reason: str) -> ClaimResult:
     return ClaimResult(
         problem=claim.title,
         verdict=verdict,
