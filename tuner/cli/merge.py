@@ -25,7 +25,8 @@ def command(paths: tuple[Path, ...], out: Path, as_json: bool) -> None:
     """Combine lookup files of one model of GPU or CPU.
 
     For each problem, an entry that can run beats one that cannot, a current one beats a stale
-    one, and then the faster wins. Within the noise, the earlier file does.
+    one, the more realistic measurement beats the other, and then the faster wins. Within the
+    noise, the earlier file does.
     """
     from tuner.jobs.lookups.merge import merge
 

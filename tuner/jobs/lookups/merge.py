@@ -27,8 +27,9 @@ from tuner.store.tiers import LookupFile
 RULE = (
     "For each problem, an entry that can run beats one that cannot, a current one beats a stale "
     "one, one from a quiet machine beats a noisy one, one timed behind a kernel beats one timed "
-    "back to back, and then the faster wins. Times that differ by less than their intervals or "
-    "2% tie, and the earlier file keeps a tie; the output, if it exists, comes first."
+    "back to back, one timed on masks with structure beats one that was not, and then the faster "
+    "wins. Times that differ by less than their intervals or 2% tie, and the earlier file keeps a "
+    "tie; the output, if it exists, comes first."
 )
 
 _RANKS = {"current": 0, "foreign": 0, "stale": 1, "skipped": 2}
