@@ -1,1 +1,1 @@
-"""Plain values (problems, devices, spaces, workloads) and the reference."""
+"""Plain values (problems, devices, spaces, workloads), reading users' files, and processes."""

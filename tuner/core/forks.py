@@ -34,7 +34,10 @@ def allowed() -> contextlib.AbstractContextManager[None]:
 
 
 def lock() -> contextlib.AbstractContextManager[bool]:
-    """For a module to keep. If its holder may enter `delayed`, wait for it inside `allowed`."""
+    """A lock that a forked process finds free. It is never collected, so keep it in a module.
+
+    If its holder may enter `delayed`, wait for the lock inside `allowed`.
+    """
     new = threading.RLock()
     os.register_at_fork(after_in_child=new._at_fork_reinit)  # type: ignore[attr-defined]
     return new

@@ -9,6 +9,8 @@ _MIB = 2**20
 
 @dataclass(frozen=True)
 class Limit:
+    """An upper bound on something in a user's file. `mend` tells the user how to get under it."""
+
     most: int
     unit: str
     mend: str

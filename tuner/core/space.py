@@ -87,7 +87,7 @@ class Space:
         return math.prod(map(len, self.parameters.values()))
 
     def limited(self) -> "Space":
-        """The space under the limits on users' files. Raises UsageError if it is plainly past."""
+        """The same space, held to the limits on users' files. Raises UsageError if too large."""
         space = replace(self, counted=self.combinations > limits.CONFIGS.most)
         space.check_size()
         return space

@@ -41,7 +41,11 @@ class Case:
         twin: "Case | None" = None,
         answer: Reference | None = None,
     ) -> None:
-        """A `twin`'s copies serve for the tensors that both have. `answer` is the reference."""
+        """The reference is computed unless it is given as `answer`.
+
+        With `unit_normal` the dtype's limit for such inputs applies too. `twin` is a case with some
+        of the same tensors, whose copies of those are shared to save memory.
+        """
         self.name = name
         self.inputs = inputs
         operation = operation_of(inputs.problem)

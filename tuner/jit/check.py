@@ -45,7 +45,7 @@ class Verdict:
     wrote_outside: bool = False  # so that no memory of its process can be trusted
 
     def followed_by(self, later: "Verdict") -> "Verdict":
-        """This pass and a verdict on further cases, as one."""
+        """Joins this verdict, which is a pass, with that on further cases."""
         worst = later if later.fault or later.error > self.error else self
         return replace(worst, compared=self.compared + later.compared)
 
@@ -112,6 +112,7 @@ def _pass_key(kernel: Kernel) -> str:
 
 
 def _blames_strides(kernel: Kernel, failed: Case) -> bool:
+    """Whether a user's kernel passes the case that it failed once the tensors are contiguous."""
     if not isinstance(kernel.family, UserKernel) or kernel.family.contiguous:
         return False
     if (copies := packed(failed.inputs)) is failed.inputs:

@@ -71,7 +71,7 @@ class Supervisor:
             raise Rejected("crashed", cause.partition("\n")[0]) from None
 
     def make_room(self, digest: str) -> None:
-        """Call it before a binary's first trial."""
+        """Call it before a binary's first trial. It replaces a worker that has loaded too many."""
         self._binaries.add(digest)
         if len(self._binaries) > _MOST_BINARIES:
             self.renew()

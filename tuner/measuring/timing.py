@@ -33,7 +33,7 @@ class Watchdog:
 
 
 class Meter:
-    """A timer that knows about how long it takes, and so how often to repeat."""
+    """A timer that remembers its latest time, and so can repeat for a given duration."""
 
     def __init__(self, timer: Timer, calls: int, time_us: float, watchdog: Watchdog) -> None:
         self._timer, self._calls, self._watchdog = timer, calls, watchdog

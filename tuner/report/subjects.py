@@ -15,6 +15,8 @@ from tuner.store.run import Run
 
 @dataclass(frozen=True)
 class Tuned:
+    """All that a run holds of one shape, or of its whole program."""
+
     number: int  # from 1, in the workload's order
     problem: Problem | None  # None for a whole program
     group: str

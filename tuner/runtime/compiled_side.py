@@ -126,7 +126,7 @@ def _suits_pytorch(call: Call) -> bool:
 
 
 def _entries_favour_ours(passes: Sequence[Problem], device: Device) -> bool:
-    """Those of the first rank decide, each with the weight of its time."""
+    """Only the entries of the lowest rank count, each with the weight of its time."""
     ranked = list(_ranked_entries(passes, device))
     if not ranked:
         return False
@@ -143,7 +143,7 @@ def _entries_favour_ours(passes: Sequence[Problem], device: Device) -> bool:
 def _ranked_entries(
     passes: Sequence[Problem], device: Device
 ) -> Iterator[tuple[tuple[float, ...], Match]]:
-    """The entries of the call's class, whatever their sizes. The lowest rank has the most say."""
+    """The entries of the call's class at any size, each with a rank. The lowest is most like it."""
     for order, problem in enumerate(passes):
         forms = (problem, *uncompiled_problems(problem, device))
         for file in catalog.tiers(device).files:

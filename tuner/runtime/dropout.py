@@ -46,7 +46,7 @@ def needs_our_mask(call: Call, inputs: Inputs) -> bool:
 
 
 def passes(inputs: Inputs) -> tuple[Problem, ...]:
-    """In the order of their say. The backward pass takes most of the time."""
+    """The problems whose entries decide, in that order. The slower backward pass comes first."""
     if inputs.variant.fp8:
         return (inputs.problem,)
     return backward_problem(inputs, False), backward_problem(inputs, True), inputs.problem

@@ -23,6 +23,8 @@ Account = tuple[str, str]  # an explanation's source and reason
 
 @dataclass(frozen=True)
 class Selection:
+    """What was chosen to serve a call, in the form that a route is built from."""
+
     account: Callable[[], Account]  # worked out on demand: a generation selects at every token
     # An `Attend` is one of PyTorch's fused kernels. None: PyTorch takes the call as it came.
     server: Kernel | Attend | None = None

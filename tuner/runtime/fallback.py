@@ -44,7 +44,7 @@ def composite_kernel(*arguments: Any, **keywords: Any) -> Tensor:
 
 
 def one_call(call: Call, grouped: bool) -> Callable[..., Tensor] | None:
-    """PyTorch's attention with this call's options, if it has words for them."""
+    """PyTorch's attention with this call's options, or None if its arguments cannot state them."""
     options = call.options
     if not _pytorch_copes(call) or _needs_own_mask(call):
         return None
@@ -137,7 +137,7 @@ def _needs_own_mask(call: Call) -> bool:
 
 
 def _pytorch_copes(call: Call) -> bool:
-    """False for calls that PyTorch's attention has no words for, or would fail on."""
+    """False for calls that PyTorch's attention has no argument for, or would fail on."""
     mask, query = call.mask, call.query
     if call.options.softcap is not None or call.options.return_lse or call.further:
         return False

@@ -1,4 +1,4 @@
-"""What decides alike for dense and ragged calls whether one is a `Problem`, and which."""
+"""The refusals and the fields of a `Problem` that dense and ragged calls share."""
 
 import math
 from collections.abc import Mapping

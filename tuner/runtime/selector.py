@@ -30,7 +30,7 @@ class NotLoaded(Exception):
 
 
 class Selector:
-    """For one pass of a call. `inputs` are those of its forward pass."""
+    """Chooses for one pass of a call. `inputs` are those of its forward pass."""
 
     def __init__(self, call: Call | RaggedCall, inputs: Inputs, problem: Problem) -> None:
         self._call = call
@@ -51,6 +51,7 @@ class Selector:
         return self.measured() or self.untuned() or self.default(why)
 
     def measured(self) -> Selection | None:
+        """What the lookup files choose: by an entry within reach, or else by similar entries."""
         selection = self._measured()
         if selection and self._is_refitted:
             return replace(selection, account=functools.partial(_refitted, selection.account))
@@ -72,6 +73,7 @@ class Selector:
         return ours or (self._pytorchs_by(evidence) if evidence else None)
 
     def untuned(self) -> Selection | None:
+        """PyTorch's own choice, if it was asked for, or nothing was and it has a fused kernel."""
         if self._wanted == "torch":
             return replace(self.as_it_came(), server=pytorch.usual(self._call, self._inputs))
         if self._wanted is None and (attend := pytorch.usual(self._call, self._inputs)):
@@ -84,6 +86,7 @@ class Selector:
         return self._untuned(asked if self._wanted else "nothing", None)
 
     def default(self, why: str) -> Selection:
+        """The default config of the first family that can serve. `why` begins the explanation."""
         names = [name for name in self._names if self._is_wanted(name)]
         families = likeliest_first(map(catalog.family, names), self._problem)
         refusals = [] if names else [f"{self._call.options.kernel} has no backward pass"]
@@ -127,7 +130,11 @@ class Selector:
         return kernel if isinstance(kernel, Kernel) else None
 
     def _ours_by(self, evidence: Evidence) -> Selection | None:
-        """A lent config or a default where we win. Where ours must serve anyway, only the first."""
+        """One of our kernels, if the evidence favours ours or PyTorch is not going to serve.
+
+        A similar entry's config is tried first. A default follows only if the evidence favours
+        ours.
+        """
         wins = evidence.favours_ours
         if self._wanted is None and not wins and pytorch.usual(self._call, self._inputs):
             return None
@@ -143,7 +150,10 @@ class Selector:
         return None
 
     def _pytorchs_by(self, evidence: Evidence) -> Selection | None:
-        """The call is untuned still, but PyTorch's own choice of back end can be far from best."""
+        """The back end that was fastest on a similar entry, since PyTorch's own choice may be slow.
+
+        The call still counts as untuned.
+        """
         if not (self._is_wanted("torch") and (untuned := self.untuned())):
             return None
 

@@ -27,7 +27,10 @@ def uncompiled_matches(
 
 
 def uncompiled_problems(problem: Problem, device: Device) -> Iterator[Problem]:
-    """Causal ones come first, since the kernels skip what a dense mask hides."""
+    """The calls that this one's dense mask may stand for.
+
+    Causal ones come first, since the kernels skip what a dense mask hides.
+    """
     of_each_head = problem.mask_shape[1] == "h" and problem.heads > 1
     if problem.mask == "none" or problem.banded or problem.mask_gradient or of_each_head:
         return

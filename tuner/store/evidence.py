@@ -37,23 +37,27 @@ _later_fields = operator.attrgetter(*(f.name for f in fields(Problem) if f.name 
 
 @dataclass(frozen=True)
 class Evidence:
+    """The nearest entries of a problem's class, its witnesses, and what follows from them."""
+
     problem: Problem
     witnesses: tuple[Match, ...]  # the nearest first
     near: bool  # whether their sizes are within reach
 
     @property
     def suffices(self) -> bool:
+        """One entry is enough if its sizes are near the problem's. Otherwise it takes two."""
         return self.near or len(self.witnesses) > 1
 
     @property
     def favours_ours(self) -> bool:
+        """Whether our kernels won every witness, and led PyTorch by `MIN_LEAD` in the mean."""
         if not self.suffices or any(match.entry.candidate.library for match in self.witnesses):
             return False
         return not self._leads or statistics.geometric_mean(self._leads) >= MIN_LEAD
 
     @property
     def lenders(self) -> list[Match]:
-        """The witnesses whose configs suit the problem. For any other a default suits it better."""
+        """The witnesses whose configs may serve the problem: near in size, and of its head size."""
         nearby = self.witnesses if self.near else ()
         return [match for match in nearby if may_lend(match.entry.problem, self.problem)]
 
@@ -100,13 +104,13 @@ class EvidenceIndex:
         for file in files:
             remoteness = device_distance(device, file.lookup.device)
             for entry in file.lookup.entries:
-                # A problem has one voice on a card, however many files hold it.
+                # A problem counts once for a card, however many files hold it.
                 listed = self._members[_class_of(entry.problem)].setdefault(remoteness, {})
                 listed.setdefault(entry.problem, Match(SOURCE, entry, file))
         self._indexes = functools.cache(self._build)
 
     def about(self, problem: Problem) -> Evidence | None:
-        """From the closest device that has enough to say, or else the closest that has anything."""
+        """From the closest device whose entries suffice, or else the closest that has any."""
         scant = None
         for index in self._indexes(_class_of(problem)):
             evidence = _ask(index, problem, near=True) or _ask(index, problem, near=False)
@@ -132,7 +136,7 @@ def _ask(index: SizeIndex[_Traits, Match], problem: Problem, near: bool) -> Evid
     penalty = functools.partial(_penalty, _traits(problem), near)
     found = index.around(extents(problem), penalty, MAX_RATIO if near else math.inf)
     witnesses = tuple(match for _, match in itertools.islice(found, WITNESSES))
-    # Another head size is another kernel, ours and PyTorch's, so it speaks only for want of better.
+    # Another head size is another kernel, ours and PyTorch's, so it is only a last resort.
     alike = tuple(w for w in witnesses if may_lend(w.entry.problem, problem))
     if alike and (evidence := Evidence(problem, alike, near)).suffices:
         return evidence

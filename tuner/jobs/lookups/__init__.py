@@ -1,1 +1,1 @@
-"""Listing, checking and merging lookup files. None of it needs a GPU."""
+"""Listing, checking, merging and removing the entries of lookup files. None of it needs a GPU."""

@@ -204,7 +204,11 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
 
 
 def _holds_its_place(final: Final) -> bool:
-    """After rounds at sustained power, our best config on short samples must have been in them."""
+    """Whether nothing in the final beats its winner by more than the noise.
+
+    If long samples chose the winner, a config of ours that was unbeaten on short samples must have
+    been among those that got them.
+    """
     winner, sustained = final.at(final.winner), final.with_role("sustained")
     if winner is None or "sustained" not in winner.roles:
         return winner is None or _is_unbeaten(winner, final.contenders, final.noise)

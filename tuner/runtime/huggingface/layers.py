@@ -211,13 +211,13 @@ def _has_eager(layer: type) -> bool:
 
 @torch.compiler.assume_constant_result
 def _doubted(layer: type, flag: bool | None) -> bool:
-    """Eager attention never reads `is_causal`, so where nothing else does, it may be wrong."""
+    """Whether a layer with no mask may only seem causal, as eager attention ignores `is_causal`."""
     return eager_function(layer) is not None and (flag is None or not knows_other_attention(layer))
 
 
 @torch.compiler.assume_constant_result
 def _unvouched(layer: type) -> bool:
-    """An eager function from outside Transformers may compute anything."""
+    """Whether its eager function is from outside Transformers, and may compute anything."""
     function = eager_function(layer)
     if function is None or function.__module__.startswith("transformers."):
         return False
