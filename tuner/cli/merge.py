@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tuner.cli.options import setting
-from tuner.cli.output import json_option, print_json, warn
+from tuner.cli.output import json_option, print_json, warn_in_one_line
 from tuner.core.text import printable
 
 
@@ -25,11 +25,12 @@ def command(paths: tuple[Path, ...], out: Path, as_json: bool) -> None:
     """Combine lookup files of one model of GPU or CPU.
 
     For each problem, an entry that can run beats one that cannot, a current one beats a stale
-    one, and then the faster wins. Within the noise, the earlier file does.
+    one, the more realistic measurement beats the other, and then the faster wins. Within the
+    noise, the earlier file does.
     """
     from tuner.jobs.lookups.merge import merge
 
-    merged = merge(paths, out, lambda message: warn(printable(message)))
+    merged = merge(paths, out, warn_in_one_line)
     if as_json:
         print_json(merged)
         return

@@ -11,7 +11,7 @@ from typing import Any
 
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.errors import TunerError, unknown
+from tuner.core.errors import TunerError, Warn, unknown
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row, merged
@@ -19,7 +19,6 @@ from tuner.families import NAMES, backward_name, built_ins
 from tuner.families.family import Family, likeliest_first
 from tuner.jobs.fp8_baseline import In16Bits, time_in_16_bits
 from tuner.jobs.fp8_gains import Gains, in_16_bits, summed_up
-from tuner.jobs.tune.entries import choices
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.sizing import fitted
 from tuner.measuring.messages import RuntimeChoice
@@ -101,7 +100,7 @@ def bench(
     kernel: str | None = None,
     dtypes: Sequence[str] = (),
     on_line: Callable[[Line, int, int], None] = lambda *_: None,
-    warn: Callable[[str], None] = lambda _: None,
+    warn: Warn = lambda _: None,
     timing: TimingMethod | None = None,
 ) -> Benchmark:
     """`kernel` is as for `tuner.attention`. `on_line` gets each line, its number and the count."""
@@ -187,7 +186,7 @@ def _likely(
     named = families if kernel in (None, "own") else (kernel, backward_name(str(kernel)))
     wanted = [family for name, family in families.items() if name in named]
     wanted = [f for f in wanted if not f.refusal(problem, device)]
-    for choice in (c for match in tiers.matches(problem) for c in choices(match.entry)):
+    for choice in (c for match in tiers.matches(problem) for c in match.entry.choices):
         if (family := families.get(choice.kernel)) and family in wanted:
             config = family.resolve(choice.config, problem, device)
             if isinstance(config, Config):

@@ -188,6 +188,8 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
         yield f"it claims to be timed {entry.timing.phrase}, and its run was not"
     if entry.noisy != final.noisy:
         yield "`noisy` is not that of its final"
+    if entry.structured_masks != bool(final.structured_masks):
+        yield "`structured_masks` is not that of its final"
     long = winner if winner and "sustained" in winner.roles else None
     if long and len(final.on_short_samples(long).samples) < _FEWEST_SAMPLES:
         yield "its final has too few short samples"
@@ -202,7 +204,11 @@ def _final_faults(entry: Entry, final: Final, manifest: Manifest) -> Iterator[st
 
 
 def _holds_its_place(final: Final) -> bool:
-    """After rounds at sustained power, our best config on short samples must have been in them."""
+    """Whether nothing in the final beats its winner by more than the noise.
+
+    If long samples chose the winner, a config of ours that was unbeaten on short samples must have
+    been among those that got them.
+    """
     winner, sustained = final.at(final.winner), final.with_role("sustained")
     if winner is None or "sustained" not in winner.roles:
         return winner is None or _is_unbeaten(winner, final.contenders, final.noise)

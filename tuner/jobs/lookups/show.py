@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from tuner.core.device import Device
+from tuner.core.errors import Warn
 from tuner.core.problem import Problem
-from tuner.jobs.lookups.places import Complain, local_devices, named_files
+from tuner.jobs.lookups.places import local_devices, named_files
 from tuner.jobs.lookups.programs import are_comparable, is_better, program_standing
 from tuner.jobs.lookups.spaces import Spaces
 from tuner.jobs.lookups.standing import Judge, Standing, is_faster, overall
@@ -15,8 +16,8 @@ from tuner.store.entries import Entry, ProgramEntry, UnreadEntry
 from tuner.store.lookup import read_lookup
 from tuner.store.tiers import LookupFile, lookup_places, read_files, serving_files
 
-Direction = Literal["slower", "faster", "not comparable", "removed", "added", "same"]
-VERDICTS: tuple[Direction, ...] = get_args(Direction)
+ChangeVerdict = Literal["slower", "faster", "not comparable", "removed", "added", "same"]
+VERDICTS: tuple[ChangeVerdict, ...] = get_args(ChangeVerdict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,7 @@ class Listing:
 @dataclass(frozen=True)
 class Change:
     problem: Problem
-    verdict: Direction
+    verdict: ChangeVerdict
     old: Entry | None
     new: Entry | None
     speed_up: float | None  # the old time over the new
@@ -66,7 +67,7 @@ class Change:
 @dataclass(frozen=True)
 class ProgramChange:
     program: str
-    verdict: Direction  # `faster` is better, whatever the metric and its goal
+    verdict: ChangeVerdict  # `faster` is better, whatever the metric and its goal
     old: ProgramEntry | None
     new: ProgramEntry | None
 
@@ -79,14 +80,14 @@ class Difference:
     programs: tuple[ProgramChange, ...]
 
 
-def listing(paths: Sequence[Path], spaces: Spaces, complain: Complain) -> Listing:
+def listing(paths: Sequence[Path], spaces: Spaces, warn: Warn) -> Listing:
     """Of the named files and folders or, with none, of the files that the runtime reads."""
-    files = named_files(paths) if paths else read_files(lookup_places(), complain)
-    devices = tuple(_served(*pair, files) for pair in local_devices(complain).items())
+    files = named_files(paths) if paths else read_files(lookup_places(), warn)
+    devices = tuple(_served(*pair, files) for pair in local_devices(warn).items())
     # The shipped files of other GPUs are not worth minutes of compiling, unless they were named.
     serving = {path for served in devices for path in (*served.own, *served.related)}
     listed = (
-        _listed(file, spaces, complain if paths or file.path in serving else None) for file in files
+        _listed(file, spaces, warn if paths or file.path in serving else None) for file in files
     )
     return Listing(tuple(listed), devices)
 
@@ -102,7 +103,7 @@ def difference(old_path: Path, new_path: Path) -> Difference:
     return Difference(old.device, new.device, tuple(changes), tuple(programs))
 
 
-def _listed(file: LookupFile, spaces: Spaces, on_compile: Complain | None) -> ListedFile:
+def _listed(file: LookupFile, spaces: Spaces, on_compile: Warn | None) -> ListedFile:
     lookup = file.lookup
     standings = Judge(spaces.families, compilers=True, on_compile=on_compile).standings(file)
     entries = (
@@ -124,16 +125,16 @@ def _served(name: str, device: Device, files: list[LookupFile]) -> DeviceFiles:
 def _change(problem: Problem, old: Entry | None, new: Entry | None) -> Change:
     if old is None or new is None:
         return Change(problem, "added" if old is None else "removed", old, new, None)
-    if old.timing is not new.timing:
+    if old.conditions != new.conditions:
         return Change(problem, "not comparable", old, new, None)
-    verdict: Direction = "faster" if is_faster(new, old) else "same"
+    verdict: ChangeVerdict = "faster" if is_faster(new, old) else "same"
     if is_faster(old, new):
         verdict = "slower"
     return Change(problem, verdict, old, new, old.time_us / new.time_us)
 
 
 def _program_change(name: str, old: ProgramEntry | None, new: ProgramEntry | None) -> ProgramChange:
-    verdict: Direction
+    verdict: ChangeVerdict
     if old is None or new is None:
         verdict = "added" if old is None else "removed"
     elif not are_comparable(old, new):
