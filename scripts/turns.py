@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Mapping
 
 from tuner.backends.backend import Timer
+from tuner.measuring.probes import HEAVY_US
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
 
-_HEAVY_US = 25.0  # a longer call can bring a card to its power limit
 _SHORT_SAMPLE_S = 0.006
 _WITHIN_REACH = 1.3
 
@@ -20,7 +20,7 @@ def in_turns(timers: Mapping[str, Timer], calls: int, rounds: int = 2) -> dict[s
     ours, *peers = times
     best_us = min((times[name] for name in peers), default=0.0)
     close = [ours, *(name for name in peers if times[name] <= _WITHIN_REACH * best_us)]
-    is_heavy = times[ours] >= _HEAVY_US
+    is_heavy = times[ours] >= HEAVY_US
     half_us = 1e6 * (SUSTAINED_SAMPLE_S if is_heavy else _SHORT_SAMPLE_S) / 2
     samples: dict[str, list[float]] = {name: [] for name in close}
     for turn in range(rounds if is_heavy else 3 * rounds):

@@ -118,6 +118,17 @@ def test_a_strangers_kernel_and_values_reach_no_compiler(tuned, tmp_path, monkey
     assert not contents(tmp_path / "cache")
 
 
+def test_an_entry_that_gives_no_claim_is_named(tuned, tmp_path):
+    lookup = json.loads(Path(tuned.lookup).read_text())
+    (entry,) = lookup["entries"]
+    future = entry | {"problem": entry["problem"] | {"rings": 2}}
+    elsewhere = lookup["device"] | {"name": "Another CPU", "multiprocessors": 999}
+    changed = lookup | {"device": elsewhere, "extended_entries": [future]}
+    (tmp_path / "lookup.json").write_text(json.dumps(changed))
+    done = here("reproduce", tmp_path / "lookup.json", "--space", tuned.space)
+    assert "left out" in done.stderr and "rings" in done.stderr
+
+
 def test_another_model_of_device_is_not_comparable(tmp_path):
     row = parse_shape(SHAPE)
     done = here(

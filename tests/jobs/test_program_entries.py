@@ -165,6 +165,8 @@ def test_another_card_neither_reproduces_nor_resumes_a_run(tuned, monkeypatch):
     with pytest.raises(UsageError, match=r"the device .* changed"):
         tuner.tune(quick=True, space=space, resume=True)
     assert run.name in tune("reproduce", lookup, "--space", space, status=2).stderr
+    store_entries(lookup.parent, RX_7900_XTX, [entry()])
+    assert run.name in tune("reproduce", lookup, "--device", "cpu").stderr
 
 
 def test_the_real_device_is_found_and_an_unknown_one_gets_no_entry(tmp_path, monkeypatch, results):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli.options import setting
-from tuner.cli.output import json_option, metric_text, print_json, print_table
+from tuner.cli.output import json_option, metric_text, print_json, print_table, warn_in_one_line
 from tuner.core.text import expanded, printable
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ def command(path: Path, spaces: tuple[Path, ...], device: str | None, as_json: b
     """
     from tuner.jobs.reproduce.reproduction import Listener, reproduce
 
-    listener = Listener((lambda _: None) if as_json else _print_differences, _print_progress)
+    on_differences = (lambda _: None) if as_json else _print_differences
+    listener = Listener(on_differences, _print_progress, warn_in_one_line)
     result = reproduce(expanded(path), device, [expanded(p) for p in spaces], listener)
     (print_json if as_json else _print_claims)(result)
     click.get_current_context().exit(0 if result.ok else 1)

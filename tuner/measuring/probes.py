@@ -12,7 +12,7 @@ from tuner.core.dtypes import DTYPES, FP8_DTYPES
 from tuner.operations.inputs import torch_dtype
 from tuner.store.hindrances import Hindrance
 
-_HEAVY_US = 25.0
+HEAVY_US = 25.0  # a longer call can bring a card to its power limit
 _PROBE_US = 10_000  # several of a GPU's time slices, so that another process's turn shows
 _COPY_BYTES = 2**28  # far beyond any last-level cache but the largest servers'
 _LARGEST_MATRIX = 4096
@@ -130,7 +130,7 @@ def may_be_power_limited(backend: Backend, least_us: float) -> bool:
     """
     if backend.device.vendor == "cpu":
         return False
-    if least_us >= _HEAVY_US:
+    if least_us >= HEAVY_US:
         return True
     throttles = _throttles(backend)
     return throttles is None or Hindrance.POWER_LIMIT in throttles

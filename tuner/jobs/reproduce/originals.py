@@ -30,6 +30,7 @@ class Original:
     sources: tuple[tuple[str, str], ...]  # a kernel, and the hash of its source
     space_text: str = ""  # these two are a whole program's
     machine: str = ""
+    left_out: tuple[str, ...] = ()  # a sentence for each entry of a lookup file that gives no claim
 
     @property
     def is_program(self) -> bool:
@@ -96,13 +97,18 @@ def _of_lookup(path: Path) -> Original:
         return {claim.problem: claim for claim in reversed(claims)}
 
     lookup = read_lookup(path)
-    if lookup.programs and not lookup.entries:
-        run = path.parent / "runs" / Path(lookup.programs[0].run).name
-        raise UsageError(f"{path} has only whole programs; give a program's run folder, as {run}")
+    runs = [path.parent / "runs" / Path(program.run).name for program in lookup.programs]
+    if runs and not lookup.entries:
+        raise UsageError(
+            f"{path} has only whole programs; give a program's run folder, as {runs[0]}"
+        )
+    left_out = [f"a whole program is reproduced only from its run folder, {run}" for run in runs]
+    left_out += [f"an entry that cannot be read is left out: {one.reason}" for one in lookup.unread]
     choices = [choice for entry in lookup.entries for choice in entry.choices]
     return Original(
         tuple(c for e in lookup.entries for c in entry_claims(e, evidence(e.run).get(e.problem))),
         lookup.device,
         tuple((c.kernel if c.candidate.library else "compiler", c.compiler) for c in choices),
         tuple((choice.kernel, choice.source_hash) for choice in choices),
+        left_out=tuple(left_out),
     )

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.core.device import Device
-from tuner.core.errors import TunerError, UsageError
+from tuner.core.errors import TunerError, UsageError, Warn
 from tuner.core.privacy import Aliases
 from tuner.core.target import read_users_space
 from tuner.families import built_ins
@@ -64,12 +64,15 @@ class Listener:
 
     differences: Callable[[list[EnvironmentChange]], None] = lambda _: None
     result: Callable[[ClaimResult], None] = lambda _: None
+    warn: Warn = lambda _: None
 
 
 def reproduce(
     path: Path, device_name: str | None, spaces: Sequence[Path], listener: Listener
 ) -> Reproduction:
     original = read_original(path)
+    for sentence in original.left_out:
+        listener.warn(sentence)
     if original.device and original.device.vendor == "cpu":
         device_name = device_name or "cpu"
     if original.is_program or original.device is None:

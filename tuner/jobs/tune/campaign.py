@@ -20,7 +20,7 @@ from tuner.families.family import Family, of_operation
 from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.classes import by_value, problem_class
 from tuner.jobs.tune.coverage import ALWAYS_TUNED
-from tuner.jobs.tune.entries import choices, entry_of, shipped_entries
+from tuner.jobs.tune.entries import candidates, entry_of, shipped_entries
 from tuner.jobs.tune.hints import Hints
 from tuner.jobs.tune.precedence import Precedence
 from tuner.jobs.tune.progress import Progress
@@ -88,8 +88,8 @@ class Campaign:
         # The user's file takes precedence over a shipped one, so a shipped entry competes too.
         self._entries = {entry.problem: entry for entry in same_model} | self._publisher.stored
         self._hints = Hints(
-            ((problem, choices(entry)[-1]) for problem, entry in self._entries.items()),
-            ((entry.problem, choices(entry)[-1]) for entry in relatives),
+            ((problem, candidates(entry)[-1]) for problem, entry in self._entries.items()),
+            ((entry.problem, candidates(entry)[-1]) for entry in relatives),
         )
         self._problems = {row.problem.as_shape(): row.problem for row in rows}
         self.finals = {
@@ -152,7 +152,7 @@ class Campaign:
             effort=self._request.effort,
             trials=self.trials(problem),
             seed=self._request.seed,
-            incumbents=choices(entry) if entry else (),
+            incumbents=candidates(entry) if entry else (),
             hints=self._hints.of(problem),
             earlier=self.earlier(problem),
             strict_budget=self._request.budget_s is not None,

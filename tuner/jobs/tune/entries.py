@@ -66,7 +66,7 @@ def _identities(entry: Entry) -> list[tuple[object, ...]]:
     return [(c.kernel, c.config, c.source_hash, c.compiler, c.plan_digest) for c in entry.choices]
 
 
-def choices(entry: Entry) -> tuple[Candidate, ...]:
+def candidates(entry: Entry) -> tuple[Candidate, ...]:
     """The entry's choice, and then our own best where that is another."""
     return tuple(choice.candidate for choice in entry.choices)
 
