@@ -21,13 +21,17 @@ class Prefetcher {
  public:
   void clear() { count_ = next_ = 0; }
 
-  template <typename Type>
-  void add(const Type* first, int count) {
-    const char* bytes = reinterpret_cast<const char*>(first);
-    const int lines = ceil_div<unsigned>(count * sizeof(Type), kLineBytes);
-    if (count_ + lines > kCapacity) return;
-    for (int line = 0; line < lines; ++line) lines_[count_ + line] = bytes + line * kLineBytes;
-    count_ += lines;
+  // Lists `elements` values from each of row(0) to row(rows - 1).
+  template <typename Function>
+  INLINED void add(int rows, int elements, const Function& row) {
+    const int lines = ceil_div<unsigned>(elements * sizeof *row(0), kLineBytes);
+    rows = min(rows, (kCapacity - count_) / lines);
+    const char** listed = lines_ + count_;
+    for (int index = 0; index < rows; ++index) {
+      const char* bytes = reinterpret_cast<const char*>(row(index));
+      for (int line = 0; line < lines; ++line) *listed++ = bytes + line * kLineBytes;
+    }
+    count_ += rows * lines;
   }
 
   void spread_over(int turns) { per_turn_ = ceil_div(count_, turns); }

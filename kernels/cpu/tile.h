@@ -136,24 +136,23 @@ class Tile {
   void look_ahead(const Visit& visit) {
     prefetcher_.clear();
     if (!visit.keys.empty()) return list_block(own_, visit.keys, visit.needs_mask);
-    for (int row = 0; row < own_.count; ++row) prefetcher_.add(own_.rows[row].output, V_HEAD_DIM);
+    prefetcher_.add(own_.count, V_HEAD_DIM, [&](int row) { return own_.rows[row].output; });
     if (task_ + 1 == schedule_.tasks) return;
     const TileRows next(args_, schedule_[task_ + 1]);
-    for (int row = 0; row < next.count; ++row) prefetcher_.add(next.rows[row].query, HEAD_DIM);
+    prefetcher_.add(next.count, HEAD_DIM, [&](int row) { return next.rows[row].query; });
     list_block(next, next.block_from(next.visible.begin), MASK != MASK_NONE);
   }
 
   void list_block(const TileRows& tile, KeyRange keys, bool with_mask) {
     if (keys.empty()) return;
-    for (int key = keys.begin; key < keys.end; ++key) {
-      prefetcher_.add(tile.head.key(key), HEAD_DIM);
-      if (!LATENT_VALUES) prefetcher_.add(tile.head.value(key), V_HEAD_DIM);
+    const Head& head = tile.head;
+    prefetcher_.add(keys.count(), HEAD_DIM, [&](int n) { return head.key(keys.begin + n); });
+    if (!LATENT_VALUES) {
+      prefetcher_.add(keys.count(), V_HEAD_DIM, [&](int n) { return head.value(keys.begin + n); });
     }
     if (!with_mask || args_.mask_strides.key != 1) return;
-    const int rows = distinct_mask_rows(args_, tile.head.sequence(), tile.count);
-    for (int row = 0; row < rows; ++row) {
-      prefetcher_.add(tile.rows[row].mask + keys.begin, keys.count());
-    }
+    const int rows = distinct_mask_rows(args_, head.sequence(), tile.count);
+    prefetcher_.add(rows, keys.count(), [&](int row) { return tile.rows[row].mask + keys.begin; });
   }
 
   void start(int vector) {
@@ -165,7 +164,10 @@ class Tile {
       UNROLLED for (int n = 0; n < kLanes; ++n) queries_[vector][i * kLanes + n] = square[n];
     }
     if (WITH_SINKS) softmax_[vector].sum = broadcast(1);
-    for (Floats& column : outputs_[vector]) column = Floats{};
+    // A plain loop would become a memset, whose start costs a short sequence 3% of its time.
+    for (int i = 0; i < kValueVectors; ++i) {
+      UNROLLED for (int n = 0; n < kLanes; ++n) outputs_[vector][i * kLanes + n] = Floats{};
+    }
     for (int lane = 0; lane < kLanes; ++lane) {
       begins_[vector][lane] = rows[lane].visible.begin;
       ends_[vector][lane] = rows[lane].visible.end;
