@@ -29,7 +29,7 @@ class Overrun:
         self.expect(waiting * each_s)
 
     def expect(self, rest_s: float) -> None:
-        """`rest_s` is the least that the rest of the run will take."""
+        """`rest_s` is the time for the rest, if each problem is as quick as the quickest yet."""
         if self._is_told or time.monotonic() + rest_s <= self._latest:
             return
         self._is_told = True
@@ -38,5 +38,5 @@ class Overrun:
             "overrun, since starting points and finals are never left out"
         )
         if rest_s:
-            text += f"; the rest needs {math.ceil(rest_s):,} s or more. Ctrl-C loses no trial"
+            text += f"; at this pace the rest takes {math.ceil(rest_s):,} s. Ctrl-C loses no trial"
         self._tell(text)
