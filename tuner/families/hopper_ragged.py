@@ -4,6 +4,7 @@ from tuner.backends.plan import Launch, Plan
 from tuner.core.device import Device
 from tuner.core.problem import Problem, ceil_div
 from tuner.families.hopper_shape import Shape
+from tuner.families.l2 import cached_keys
 
 _THREADS = 256  # of the planning and of the merging kernel
 _HEADER_BYTES = 256
@@ -33,9 +34,3 @@ def plan(attend: Launch, problem: Problem, shape: Shape, device: Device) -> Plan
         (planning, attend, merge) if fill else (planning, attend),
         _HEADER_BYTES + 2 * problem.batch * _LISTED_BYTES + partials * shape.partial_bytes,
     )
-
-
-def cached_keys(problem: Problem, device: Device) -> int:
-    """How many keys, with their values, may count on staying in L2."""
-    key_bytes = problem.variant().kv_element.bytes * (problem.head_dim + problem.v_head_dim)
-    return device.cache_bytes // 3 // key_bytes

@@ -1,4 +1,8 @@
-"""How many heads kernels/hopper/dense_schedule.h takes at a time."""
+"""How many heads kernels/hopper/dense_schedule.h takes at a time, which it calls a section.
+
+A small section keeps its keys and values in L2. Under a band tiles differ in cost, and the size
+then also decides how evenly the clusters are loaded. It changes the speed, and never the result.
+"""
 
 import functools
 
@@ -6,48 +10,51 @@ import numpy as np
 
 from tuner.core.device import Device
 from tuner.core.problem import Problem, ceil_div
-from tuner.families.hopper_ragged import cached_keys
 from tuner.families.hopper_shape import Shape
+from tuner.families.l2 import cached_keys
 
-_MOST_DEALT_TILES = 2**16  # dealing out more on the host would delay a first call
-_LEVEL = 1.005  # loads within this factor count as equal
+_MOST_SIMULATED_TILES = 2**16  # simulating more would delay a first call
+_TIE = 1.005  # loads within this factor count as equal
 
 
 def section_heads(problem: Problem, shape: Shape, device: Device) -> int:
+    """With `pack_heads`, the query heads of a KV head count as one."""
     packed, skips = shape.packed_heads(problem), shape.config["skip_blocks"]
     heads = problem.batch * problem.heads // packed
     group = problem.heads // problem.kv_heads // packed
-    if not (problem.banded or skips):
+    if not (problem.banded or skips):  # all tiles cost the same, so only L2 matters
         return group
     row_tiles, clusters = shape.row_tiles(problem), shape.resident_clusters(device)
     cached = group * (cached_keys(problem, device) // problem.kv_len)
     # A section of two rounds or more evens its tiles' costs out, whatever they are.
     sections = max(1, heads // max(cached, ceil_div(2 * clusters, row_tiles)))
-    even = ceil_div(heads, sections)
-    if skips or problem.ragged:  # their tiles come from a queue
-        return even
-    if even > cached and clusters < heads * row_tiles <= _MOST_DEALT_TILES:
-        return _smallest_as_even(even, heads, row_tiles, clusters)
-    return even
+    largest = ceil_div(heads, sections)
+    # With `skip_blocks` tiles come from a queue, and a ragged batch's kernel ignores this number.
+    if skips or problem.ragged:
+        return largest
+    if largest > cached and clusters < heads * row_tiles <= _MOST_SIMULATED_TILES:
+        return _smallest_balanced(largest, heads, row_tiles, clusters)
+    return largest
 
 
 @functools.lru_cache(maxsize=1024)
-def _smallest_as_even(section: int, heads: int, row_tiles: int, clusters: int) -> int:
-    """A smaller section keeps more in L2, but only some sizes share the work out as well."""
-    sizes = [*(1 << power for power in range((section - 1).bit_length())), section]
+def _smallest_balanced(largest: int, heads: int, row_tiles: int, clusters: int) -> int:
+    """Of `largest` and the powers of two below it, the smallest that ties for the best balance."""
+    sizes = [*(1 << power for power in range((largest - 1).bit_length())), largest]
     loads = [_busiest_load(size, heads, row_tiles, clusters) for size in sizes]
-    return next(s for s, load in zip(sizes, loads, strict=True) if load <= _LEVEL * min(loads))
+    return next(s for s, load in zip(sizes, loads, strict=True) if load <= _TIE * min(loads))
 
 
-def _busiest_load(section: int, heads: int, row_tiles: int, clusters: int) -> float:
-    """The most work that one cluster is dealt, in square tiles of scores.
+def _busiest_load(section_heads: int, heads: int, row_tiles: int, clusters: int) -> float:
+    """The most work that one cluster gets, in the order of DenseSchedule's `locate` and `index_in`.
 
-    Any band is taken for a causal triangle, and beginning and ending a tile for one more square.
+    Costs are those of a causal triangle, whatever the band is: tile i of a head has i + 1 squares
+    of scores, and beginning and ending it counts as one more. `split_last` is ignored.
     """
     index = np.arange(heads * row_tiles)
-    which, inside = np.divmod(index[::-1], section * row_tiles)
-    step = inside // np.minimum(section, heads - which * section)
-    row_tile = np.where(which % 2, row_tiles - 1 - step, step)
-    turn, place = np.divmod(index, clusters)
-    cluster = np.where(turn % 2, clusters - 1 - place, place)
+    section, inside = np.divmod(index[::-1], section_heads * row_tiles)
+    width = np.minimum(section_heads, heads - section * section_heads)
+    row_tile = np.where(section % 2, row_tiles - 1 - inside // width, inside // width)
+    round_number, place = np.divmod(index, clusters)
+    cluster = np.where(round_number % 2, clusters - 1 - place, place)
     return float(np.bincount(cluster, weights=row_tile + 2).max())

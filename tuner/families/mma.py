@@ -10,6 +10,7 @@ from tuner.core.paths import shipped
 from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div
 from tuner.families.divisor import divisor
 from tuner.families.family import SERVING_FEATURES, Family, Parameter
+from tuner.families.l2 import cached_heads
 from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
 from tuner.families.mask_blocks import mask_summary
 from tuner.families.mma_ragged import ragged_plan
@@ -115,7 +116,7 @@ class Mma(Family):
             heads * tiles,
             config["split_fill"] * device.multiprocessors,
         )
-        cached = _cached_heads(problem, variant, device) * group // packed
+        cached = cached_heads(problem, variant, device) * group // packed
         shift = _section_shift(
             heads, heads if tiles == 1 else ceil_div(cached, config["block_heads"])
         )
@@ -158,12 +159,6 @@ def _most_keys(problem: Problem, tile_q: int) -> int:
     end = min(problem.kv_len, problem.q_len + last)
     window = last - first + min(tile_q, problem.q_len) + TILE - 1
     return min(end - max(first, 0) // TILE * TILE, window)
-
-
-def _cached_heads(problem: Problem, variant: Variant, device: Device) -> int:
-    """How many heads of K and V fit in half the cache."""
-    head_bytes = problem.kv_len * (variant.head_dim + variant.v_head_dim) * variant.kv_element.bytes
-    return max(1, device.cache_bytes // 2 // head_bytes)
 
 
 def _section_shift(heads: int, wanted: int) -> int:

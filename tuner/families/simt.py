@@ -9,6 +9,7 @@ from tuner.core.paths import shipped
 from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div
 from tuner.families.divisor import divisor
 from tuner.families.family import SERVING_FEATURES, Family, Parameter
+from tuner.families.l2 import cached_heads
 from tuner.families.limits import overcrowded, oversized_head, too_many_rows, too_much_shared
 from tuner.families.splits import choose_splits, with_merge
 
@@ -63,8 +64,7 @@ def _dense_launch(problem: Problem, shape: "_Shape", device: Device) -> Launch:
     tiles = kv_heads * ceil_div(problem.q_len * group, config["tile_q"])
     splits = _splits(problem, config, tiles, device)
     # Blocks that run together should find their K and V in the cache.
-    key_bytes = (variant.head_dim + variant.v_head_dim) * variant.kv_element.bytes
-    heads_together = min(kv_heads, max(1, device.cache_bytes // 2 // (problem.kv_len * key_bytes)))
+    heads_together = min(kv_heads, cached_heads(problem, variant, device))
     grid, integers = (tiles * splits, 1, 1), (splits, heads_together)
     return Launch(
         "tuner_simt_forward", config["nthreads"], grid, shape.shared_bytes, integers=integers
