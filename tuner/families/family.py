@@ -206,11 +206,11 @@ def _config_refusal(family: Family, variant: Variant, config: Config, device: De
 
 
 def of_operation(families: Iterable[Family], problem: Problem) -> list[Family]:
-    """Those worth naming in a message on this problem: its operation's, or all if it has none."""
+    """The families of this problem's operation, to name in a message; all, if it has none."""
     listed = list(families)
     return [family for family in listed if family.operation.name == problem.operation] or listed
 
 
 def likeliest_first(families: Iterable[Family], problem: Problem) -> list[Family]:
-    """The order of their defaults, which the runtime, the tuner and `bench` must agree on."""
+    """Those that suit the problem first. The runtime, the tuner and `bench` all use this order."""
     return sorted(families, key=lambda family: not family.suits(problem))

@@ -138,7 +138,7 @@ def _fp32_refusal(problem: Problem) -> str | None:
 
 
 def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
-    """Whether each holds, and what it demands."""
+    """The rules that a config must keep: whether each holds, and the refusal if it does not."""
     variant, config = shape.variant, shape.config
     masked, count = variant.mask != "none", consumers(config)
     yield count > 0, "converters leave no consumer warpgroup"

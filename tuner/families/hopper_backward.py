@@ -141,11 +141,9 @@ def _tile_keys(config: Config) -> int:
 
 
 def _terms_bytes(variant: Variant, config: Config) -> int:
-    return (
-        4
-        * config["nbatch_fa"]
-        * (2 + variant.mask.startswith("bias") + variant.dropout + variant.alibi)
-    )
+    """Of a StepTerms in kernels/hopper/backward/layout.h."""
+    row_floats = 2 + variant.mask.startswith("bias") + variant.dropout + variant.alibi
+    return 4 * row_floats * config["nbatch_fa"]
 
 
 def _shared_bytes(variant: Variant, config: Config) -> int:

@@ -1,4 +1,7 @@
-"""The limits that several families share. Each function says why one is exceeded, or None."""
+"""The limits that several families share: on heads, rows, shared memory, threads and registers.
+
+A function that returns a string says why its limit is exceeded, and returns None if it is not.
+"""
 
 from dataclasses import dataclass
 
@@ -7,9 +10,9 @@ from tuner.core.device import Device
 from tuner.core.problem import Problem, ceil_div, round_up
 
 MAX_HEAD_DIM = 256
+RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
 _MAX_ROWS = 2**30  # rows and heads are counted in 32 bits
 _FILES = 4  # of registers, in a multiprocessor
-_RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
 _LDS_GRANULE_BYTES = 512
 _LARGE_REGISTER_FILES = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
@@ -64,7 +67,7 @@ def _occupied_shared_bytes(shared_bytes: int, device: Device) -> int:
     """What one block takes from its multiprocessor."""
     if device.vendor == "amd":
         return round_up(shared_bytes, _LDS_GRANULE_BYTES)
-    return shared_bytes + (_RESERVED_SHARED_BYTES if device.sm >= 80 else 0)
+    return shared_bytes + (RESERVED_SHARED_BYTES if device.sm >= 80 else 0)
 
 
 @dataclass(frozen=True)

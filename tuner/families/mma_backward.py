@@ -14,7 +14,12 @@ from tuner.core.problem import Problem, Variant, ceil_div
 from tuner.core.space import facts
 from tuner.families import mma
 from tuner.families.family import BACKWARD_FEATURES, Family, Parameter
-from tuner.families.limits import overcrowded, oversized_head, too_much_shared
+from tuner.families.limits import (
+    blocks_in_shared_memory,
+    overcrowded,
+    oversized_head,
+    too_much_shared,
+)
 from tuner.families.mma_backward_shape import BackwardShape
 from tuner.families.mma_shape import TILE
 from tuner.families.tile_table import TileTable, too_many_tiles
@@ -23,7 +28,6 @@ from tuner.operations.backward import BACKWARD
 _Grid = tuple[int, int, int]
 
 _SMALL_THREADS = 256  # of the kernels before and after the products
-_RESERVED_SHARED_BYTES = 1024  # for each resident block, from sm_80 on
 _MAX_BLOCKS = 2**31 - 1
 _FEWEST_SPLIT_STEPS = 4
 _MOST_TILES_ALONE = 8  # of keys, that one block of a ragged batch is expected to take
@@ -77,9 +81,8 @@ class MmaBackward(Family):
             return "AMD's matrix layer reads whole rows of a tile, which must not be swizzled"
         if reason := too_much_shared(shape.most_shared_bytes(), device.shared_bytes):
             return reason
-        reserved = _RESERVED_SHARED_BYTES if device.sm >= 80 else 0
-        resident_bytes = blocks * (shape.key_walk_bytes() + reserved)
-        if device.vendor == "nvidia" and resident_bytes > device.multiprocessor_shared_bytes:
+        resident_blocks = blocks_in_shared_memory(shape.key_walk_bytes(), device)
+        if device.vendor == "nvidia" and blocks > resident_blocks:
             return f"a multiprocessor has too little shared memory for occupancy {blocks}"
         return overcrowded(config, shape.least_registers(), device)
 
@@ -155,14 +158,8 @@ class _Planner:
         """Of the arrays of kernels/mma/backward/workspace.h. One that is not used is empty."""
         shape = self._shape
         yield self._stores_terms * self._all_row_tiles * shape.terms_bytes
-        carries_queries = self._alone and self._problem.ragged
-        yield (
-            (self._adds_queries or carries_queries)
-            * self._all_row_tiles
-            * shape.rows
-            * shape.dims[0]
-            * 4
-        )
+        sums_queries = self._adds_queries or (self._alone and self._problem.ragged)
+        yield sums_queries * self._all_row_tiles * shape.rows * shape.dims[0] * 4
         yield self._mask_blocks * shape.rows * shape.keys * 4
         parts = self._splits * self._key_blocks if self._splits > 1 else 0
         yield parts * shape.keys * sum(shape.dims) * 4

@@ -7,10 +7,9 @@ from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.problem import Problem
 from tuner.families.family import Family
-from tuner.families.limits import too_much_shared
+from tuner.families.limits import RESERVED_SHARED_BYTES, too_much_shared
 
 PANEL_BYTES = 128
-_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each resident block
 _PRODUCT_REGISTERS = 28  # beside one product's sums, among those that a thread starts with
 
 
@@ -41,7 +40,7 @@ def overfull(
     busy_producer: bool = False,
 ) -> str | None:
     """Why a block does not fit, if each of its consumer threads needs `registers`."""
-    resident = device.multiprocessor_shared_bytes // config["occupancy"] - _RESERVED_BYTES
+    resident = device.multiprocessor_shared_bytes // config["occupancy"] - RESERVED_SHARED_BYTES
     if reason := too_much_shared(shared_bytes, min(device.shared_bytes, resident)):
         return reason
     at_start = 65536 // (config["occupancy"] * config["nthreads"]) // 8 * 8
