@@ -40,8 +40,8 @@ class BriefTuning(Tuning):
             task = replace(task, searched=tuple(others))
         super().__init__(task, supervisor)
 
-    def _participants(self) -> Participants:
-        known = super()._participants()
+    def _list_participants(self) -> Participants:
+        known = super()._list_participants()
         spaces = known.spaces if self._search_s else dict.fromkeys(known.spaces, tuple)
         return replace(known, spaces=spaces, outward=True)
 
@@ -50,7 +50,7 @@ class BriefTuning(Tuning):
         most = self._task.effort.trials
         # Where nothing is built ahead, the time alone can end the search, and no compile is wasted.
         further = most if further and not self._subject.overlaps else min(further, most)
-        return len(self._candidates.first) + further
+        return len(self._participants.first) + further
 
     def _build_ahead(self) -> None:
         self._contest.screening.build_ahead(math.ceil(_MOST_AHEAD * self._subject.width))
@@ -169,5 +169,5 @@ class ClassRun:
 
 
 def _claim(rank: int) -> float:
-    """On the time for searches. The second row of a class has an eighth of the first's."""
+    """A row's weight in sharing out the time for searches, by its rank within its class."""
     return 1 / rank**3

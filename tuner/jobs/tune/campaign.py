@@ -15,7 +15,6 @@ from tuner.core.privacy import Aliases
 from tuner.core.problem import Problem
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import Row
-from tuner.families import backward_name
 from tuner.families.family import Family, of_operation
 from tuner.jobs.tune.budget import Overrun
 from tuner.jobs.tune.classes import by_value, problem_class
@@ -27,7 +26,7 @@ from tuner.jobs.tune.progress import Progress
 from tuner.jobs.tune.publisher import Publisher
 from tuner.jobs.tune.request import Request
 from tuner.jobs.tune.resume import new_manifest, resumed
-from tuner.jobs.tune.sizing import load
+from tuner.jobs.tune.sizing import weighted_time
 from tuner.jobs.tune.task import Task, Tuning
 from tuner.jobs.tune.user_kernels import checked_user_kernels
 from tuner.measuring.messages import Facts
@@ -62,7 +61,7 @@ class Campaign:
         self._request, self._families, self._progress = request, families, progress
         self._device = device = facts.device
         user_kernels = checked_user_kernels(families, rows, device, progress.warn)
-        asked = [*request.kernels, *map(backward_name, request.kernels)] or list(families)
+        asked = request.asked_families(families)
         self._searched = tuple(
             name
             for name, family in families.items()
@@ -70,7 +69,7 @@ class Campaign:
             and any(not family.refusal(row.problem, device) for row in rows)
         )
         if not self._searched:
-            named = of_operation((families[n] for n in asked if n in families), rows[0].problem)
+            named = of_operation((families[name] for name in asked), rows[0].problem)
             why = "; ".join(f"{f.name}: {f.refusal(rows[0].problem, device)}" for f in named)
             raise UsageError(f"no kernel serves {rows[0].problem} on {device.name} ({why})")
         self._aliases = {name: Aliases(families[name].space.parameters) for name in user_kernels}
@@ -98,7 +97,7 @@ class Campaign:
         self._earlier: dict[str, list[Trial]] = defaultdict(list)
         for trial in run.trials:
             self._earlier[trial.problem].append(trial)
-        portions = shares([load(row, device) for row in rows])
+        portions = shares([weighted_time(row, device) for row in rows])
         self._shares = {row.problem: share for row, share in zip(rows, portions, strict=True)}
         self.waiting = [p for name, p in self._problems.items() if name not in self.finals]
         self._rows = {row.problem: row for row in rows}

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from tuner.core.device import Device
 from tuner.core.problem import FEW_QUERIES, Problem
 from tuner.core.workload import Row
-from tuner.jobs.tune.sizing import load
+from tuner.jobs.tune.sizing import weighted_time
 from tuner.store.ragged import batch_kind
 
 _ONE_STEP = 80  # so many queries or keys fill one tile, and leave nothing to pipeline
@@ -45,23 +45,19 @@ def by_value(rows: Iterable[Row], device: Device) -> list[Row]:
         for weight in [sum(row.weight for row in members)]
         for turn in range(len(members))
     ]
-    oddities = {
-        row: (
-            abs(math.log(load(Row(row.problem), device) / _TYPICAL_US)),
-            problem_class(row.problem),
-        )
-        for members in groups.values()
-        for row in members
+    listed = [row for members in groups.values() for row in members]
+    classes = {row: problem_class(row.problem) for row in listed}
+    from_typical = {
+        row: abs(math.log(weighted_time(Row(row.problem), device) / _TYPICAL_US)) for row in listed
     }
     seen: Counter[Hashable] = Counter()
 
     def lateness(row: Row) -> float:
-        oddity, kind = oddities[row]
-        return oddity + _REPEAT * math.log1p(seen[kind]) - math.log(row.weight)
+        return from_typical[row] + _REPEAT * math.log1p(seen[classes[row]]) - math.log(row.weight)
 
     ordered = []
     for _, group in sorted(turns):
         ordered.append(row := min(groups[group][:_WINDOW], key=lateness))
         groups[group].remove(row)
-        seen[oddities[row][1]] += 1
+        seen[classes[row]] += 1
     return ordered

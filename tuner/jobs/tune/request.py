@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tuner.core.errors import UsageError
 from tuner.core.paths import results_folder
 from tuner.core.text import expanded
 from tuner.core.workload import BUILT_IN, Row, merged, parse_shape, read_workload
-from tuner.families import built_in
+from tuner.families import backward_name, built_in
 from tuner.search.effort import FULL, QUICK, Effort
 
 _MOST_ROWS_SEARCHED = 8
@@ -96,6 +97,14 @@ class Request:
         """Equal for two requests to tune the same things, however hard."""
         space = [str(expanded(self.space).resolve())] if self.space else []
         return hashlib.sha256(repr([*self._subject, *space]).encode()).hexdigest()[:16]
+
+    def asked_families(self, known: Collection[str]) -> list[str]:
+        """Those of `known` that `--kernel` names, with their backward passes; without it, all."""
+        if not self.kernels:
+            return list(known)
+        return [
+            name for name in (*self.kernels, *map(backward_name, self.kernels)) if name in known
+        ]
 
     def rows(self, on_cpu: bool = False) -> list[Row]:
         names = ("default",) if self.is_default_workload else self.workloads

@@ -52,7 +52,7 @@ def _smaller(problem: Problem) -> Problem | None:
     return replace(problem, q_len=ceil_div(problem.q_len, 2), kv_len=problem.kv_len // 2)
 
 
-def load(row: Row, device: Device) -> float:
+def weighted_time(row: Row, device: Device) -> float:
     """The row's weight times its time, on a scale that only compares rows."""
     kind = "cpu" if device.vendor == "cpu" else "gpu fp32" if row.problem.element.is_wide else "gpu"
     speed = 2e10 if kind == "cpu" else device.peak_bytes_per_second or 1e12

@@ -44,17 +44,17 @@ class Tuning:
     def __init__(self, task: Task, supervisor: Supervisor) -> None:
         self._task, self._supervisor = task, supervisor
         self._subject = AttentionSubject(supervisor, task.problem, task.families)
-        self._candidates = self._participants()
+        self._participants = self._list_participants()
         self.most_trials = self._most_trials()
         self._contest = Contest(
             self._subject,
-            self._candidates,
+            self._participants,
             task.effort,
             trials=self.most_trials,
             seed=task.seed,
             earlier=task.earlier,
         )
-        if self._subject.overlaps and self._candidates.spaces:
+        if self._subject.overlaps and self._participants.spaces:
             self._build_ahead()
 
     def run(
@@ -68,7 +68,7 @@ class Tuning:
         """`on_last_builds` gets the ranking so far, as soon as the compilers are free for more."""
         start, screening = time.monotonic(), self._contest.screening
         skipped = functools.partial(Final, problem=self._subject.name)
-        if not self._candidates.spaces:
+        if not self._participants.spaces:
             return skipped(skipped=_refusals(self._task, self._supervisor.facts.device))
         try:
             loading = self._subject.load(structured_masks=True)
@@ -90,8 +90,8 @@ class Tuning:
             seconds=round(time.monotonic() - start, 3),
         )
 
-    def _participants(self) -> Participants:
-        return _candidates(self._task, self._supervisor.facts.device)
+    def _list_participants(self) -> Participants:
+        return _participants_of(self._task, self._supervisor.facts.device)
 
     def _most_trials(self) -> int:
         return self._task.trials
@@ -101,7 +101,7 @@ class Tuning:
 
     def _outside(self, baselines: Mapping[Candidate, Role]) -> dict[Candidate, Role]:
         """An incumbent that can no longer run here is still a rival, and fails as one."""
-        return {**baselines, **{c: "rival" for c in self._candidates.incumbents if c.library}}
+        return {**baselines, **{c: "rival" for c in self._participants.incumbents if c.library}}
 
     def _search(
         self,
@@ -138,7 +138,7 @@ def phases_s(task: Task, seconds: float) -> tuple[float, float, float]:
     return search_s, half_final_s if task.strict_budget else _GRACE * search_s, half_final_s
 
 
-def _candidates(task: Task, device: Device) -> Participants:
+def _participants_of(task: Task, device: Device) -> Participants:
     problem, variant = task.problem, task.problem.variant()
     searched = likeliest_first((task.families[name] for name in task.searched), problem)
     serving = [family for family in searched if not family.refusal(problem, device)]

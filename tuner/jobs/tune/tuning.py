@@ -16,7 +16,7 @@ from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
 from tuner.core.target import read_users_space
 from tuner.core.workload import Row
-from tuner.families import backward_name, built_ins
+from tuner.families import built_ins
 from tuner.families.family import Family
 from tuner.families.user import user_kernel
 from tuner.families.user_function import PythonKernel
@@ -188,8 +188,8 @@ def _rows(
         return list(earlier.manifest.workload)
     if not request.covers_device:
         return fitted(rows, device, ceilings)
-    asked = [*request.kernels, *map(backward_name, request.kernels)] or families
-    return covering_rows(device, ceilings, (families[name] for name in asked if name in families))
+    asked = (families[name] for name in request.asked_families(families))
+    return covering_rows(device, ceilings, asked)
 
 
 def _winner(campaign: "Campaign", problem: Problem) -> Winner | None:
