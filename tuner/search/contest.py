@@ -43,16 +43,12 @@ class Contest:
         earlier: Iterable[Trial] = (),
         on_extra_trial: Callable[[Trial], None] = lambda _: None,
     ) -> None:
-        """`on_extra_trial` is told of those beyond the search's, such as a neighbour's."""
+        """`on_extra_trial` is told of each trial outside the search, such as a neighbour's."""
         self._on_extra_trial = on_extra_trial
         self.screening = Screening(subject, participants, trials, seed, earlier)
-        self._subject, self._participants, self._effort, self._seed = (
-            subject,
-            participants,
-            effort,
-            seed,
-        )
-        self._unlogged: dict[Candidate, Trial] = {}
+        self._subject, self._participants = subject, participants
+        self._effort, self._seed = effort, seed
+        self._extra_trials: dict[Candidate, Trial] = {}
         self._failed: dict[Candidate, Trial] = {}  # passed their trials, and failed later
         self._outside: list[Contender] = []
         self._rivals: Sequence[Candidate] | None = None
@@ -223,7 +219,10 @@ class Contest:
         return replace(final, baseline=first + 1, sustained_speedup=baseline.value / own.value)
 
     def _close_default(self, final: Final) -> int | None:
-        """Short samples share one clock, and so cannot show that a config draws less power."""
+        """The default config's position, if it lost so narrowly that long samples should decide.
+
+        Short samples share one clock, and so cannot show that a config draws less power.
+        """
         own = final.at(final.own)
         if own is None or final.noisy or self._effort.sustained_rounds < _ROUNDS_TO_CHOOSE:
             return None
@@ -257,16 +256,16 @@ class Contest:
                 self._trial(candidate)
 
     def _is_tried(self, candidate: Candidate) -> bool:
-        return candidate in self.screening.trials or candidate in self._unlogged
+        return candidate in self.screening.trials or candidate in self._extra_trials
 
     def _trial(self, candidate: Candidate) -> Trial:
         """The search's trial, or else one that counts towards no limit."""
         if known := self._failed.get(candidate) or self.screening.trials.get(candidate):
             return known
-        if candidate not in self._unlogged:
-            self._unlogged[candidate] = self._subject.trial(candidate)
-            self._on_extra_trial(self._unlogged[candidate])
-        return self._unlogged[candidate]
+        if candidate not in self._extra_trials:
+            self._extra_trials[candidate] = self._subject.trial(candidate)
+            self._on_extra_trial(self._extra_trials[candidate])
+        return self._extra_trials[candidate]
 
     def _rivals_in_reach(self) -> list[Contender]:
         timed = [c for c in self._outside if c.status == "ok" and "rival" in c.roles]
@@ -282,7 +281,10 @@ class Contest:
 
 
 def _with_the_faster_first(measured: Measurements) -> Measurements:
-    """Of the first and the last. Few long samples seldom prove a gain, so a clear lead will do."""
+    """Swaps the first and the last contender if the last is faster.
+
+    A few long samples seldom prove a gain, so a clear lead is enough.
+    """
     first, *others, last = measured.contenders
     is_gain = choose(measured, [0, len(others) + 1], [0]) != 0
     if is_gain or last.value * _CLEAR_LEAD < first.value:
