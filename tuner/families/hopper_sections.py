@@ -13,7 +13,7 @@ from tuner.core.problem import Problem, ceil_div
 from tuner.families.hopper_shape import Shape
 from tuner.families.l2 import cached_keys
 
-_MOST_SIMULATED_TILES = 2**16  # simulating more would delay a first call
+_MOST_SIMULATED_TILES = 2**13  # simulating more would delay a first call
 _TIE = 1.005  # loads within this factor count as equal
 
 
