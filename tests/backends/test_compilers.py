@@ -61,6 +61,13 @@ def test_resources_are_those_of_the_most_demanding_kernel(compile_text, vendor, 
 
 
 @pytest.mark.parametrize(("vendor", "arch"), TARGETS[:2])
+def test_a_comment_leaves_the_binary_as_it_was(compile_text, vendor, arch):
+    plain = compile_text(HUNGRY, vendor, arch, LIVE="8")
+    commented = compile_text(HUNGRY + "// A remark.", vendor, arch, LIVE="8", UNUSED="1")
+    assert plain.digest == commented.digest
+
+
+@pytest.mark.parametrize(("vendor", "arch"), TARGETS[:2])
 def test_a_compile_error_names_the_cause(compile_text, vendor, arch):
     with pytest.raises(CompileError, match="LIVE"):
         compile_text(HUNGRY, vendor, arch)

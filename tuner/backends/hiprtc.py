@@ -14,7 +14,8 @@ from tuner.backends.rocm import find_library, header_folders, loading_order
 from tuner.core.errors import TunerError
 from tuner.core.interpreter import python_command
 
-_OPTIONS = ("-std=c++17", "-O3", "-Rpass-analysis=kernel-resource-usage")
+# Without -cuid each build gets a symbol of its own, so no two binaries could be found equal.
+_OPTIONS = ("-std=c++17", "-O3", "-cuid=tuner", "-Rpass-analysis=kernel-resource-usage")
 # hiprtcVersion says 9.0 in every release, so the runtime beside it is asked.
 _PRINT_VERSION = """
 import ctypes, sys
