@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.jit.errands import Errands
@@ -85,6 +86,16 @@ def test_a_hung_child_dies_with_a_killed_parent_whose_script_it_never_ran(tmp_pa
     assert len(process_ids) == 2
     assert end_soon(process_ids)
     assert log.read_text() == "ran"
+
+
+def test_a_child_dies_with_a_guard_that_is_killed_outright():
+    before = set(psutil.Process().children())
+    with contextlib.closing(Child(Errands)) as other:
+        other.call("__repr__", timeout_s=60)
+        (guard,) = set(psutil.Process().children()) - before
+        (worker,) = guard.children()
+        guard.kill()
+        assert end_soon([worker.pid])
 
 
 def test_closing_leaves_no_descriptor_open():

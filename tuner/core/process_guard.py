@@ -16,7 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TICK_S = 0.25
 
 
@@ -80,6 +80,7 @@ def _run(
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
+            preexec_fn=_die_with_parent,
         )
     except (OSError, ValueError) as error:
         return getattr(error, "strerror", str(error))
@@ -104,6 +105,11 @@ def _run(
     if ended not in ready:
         _kill_descendants()
     return status
+
+
+def _die_with_parent() -> None:
+    """This script may itself be killed outright, as when Ray ends a worker's children."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def _kill_descendants() -> None:
