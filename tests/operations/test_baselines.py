@@ -7,6 +7,7 @@ import torch
 
 from tests.families.test_features import DENSE, TREE
 from tuner.core.problem import Problem
+from tuner.measuring.loaded import baselines_for
 from tuner.operations import OPERATIONS
 from tuner.operations.backward import BACKWARD
 from tuner.operations.forward import FORWARD
@@ -162,3 +163,17 @@ def test_a_graph_captures_a_backward_baseline_with_dropout_alone():
                 replayed = bound(*inputs.tensors)
             graph.replay()
             torch.testing.assert_close(replayed, eager, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "roles"),
+    [
+        ({}, ["rival"]),
+        ({"heads": 1, "kv_heads": 1}, ["rival", "unfused"]),
+        ({"dtype": "fp32"}, ["rival", "unfused"]),
+        ({"softcap": 30.0}, ["unfused"]),
+    ],
+)
+def test_a_cpu_is_spared_minutes_of_unfused_16_bit_attention_that_has_a_rival(changes, roles):
+    inputs = random_inputs(replace(Problem(1, 8, 2048, 128), **changes), "cpu")
+    assert list(baselines_for(inputs, FORWARD.baselines).values()) == roles

@@ -20,7 +20,7 @@ from tuner.measuring.first_calls import share_jit_caches
 from tuner.measuring.messages import Built, Called, Outcome, Setup
 from tuner.measuring.probes import eager_timer, extra_bytes
 from tuner.measuring.timing import AnchoredTimer, Meter, Watchdog
-from tuner.operations.cost import expected_us, tensor_bytes, written_bytes
+from tuner.operations.cost import expected_us, flops, tensor_bytes, written_bytes
 from tuner.operations.inputs import Inputs
 from tuner.operations.outside import OutsideKernel
 from tuner.operations.rotation import MASKS_IN_TURN, has_structured_masks, set_count
@@ -35,6 +35,7 @@ _MOST_GRAPH_CALLS = 32
 _HOPELESS = 3.0  # a kernel this many times slower than the best is timed by one eager call
 _LAUNCH_US = 200.0  # what a call timed by the wall clock may have on top of its kernel
 _GRAPHED_SCORES_BYTES = 2**26  # a graph's memory is held until the problem ends
+_MOST_SLOW_UNFUSED_FLOPS = 4e9  # a CPU's plain 16-bit products can take seconds for so many
 _REFERENCE_BYTES = 600_000_000
 _NOT_CAPTURED = (
     "its output is wrong when it is timed, which on a GPU replays a graph; "
@@ -58,6 +59,17 @@ def need_bytes(problem: Problem, backend: Backend) -> int:
     return inputs + outputs + reference + (masks if has_structured_masks(problem) else 0)
 
 
+def baselines_for(inputs: Inputs, kernels: Iterable[OutsideKernel]) -> dict[Candidate, Role]:
+    """Those worth timing. Beside a rival, unfused attention is only for the report."""
+    problem = inputs.problem
+    # Binding an unfused kernel can exhaust the memory, which is left for its trial to find.
+    able = [k for k in kernels if (k.bind(inputs) if k.fused else k.has_features_of(problem))]
+    is_slow = not (inputs.query.is_cuda or problem.element.is_wide)
+    if is_slow and flops(problem) > _MOST_SLOW_UNFUSED_FLOPS:
+        able = [kernel for kernel in able if kernel.fused] or able
+    return {Candidate(k.name, k.config): "rival" if k.fused else "unfused" for k in able}
+
+
 class LoadedProblem:
     def __init__(
         self,
@@ -76,12 +88,7 @@ class LoadedProblem:
         for name, inputs in (self._rotation.structure_masks() if setup.structured else {}).items():
             self._real.append(Case(f"the timed shape with {name}", inputs, twin=self._real[0]))
         awkward_cases(self.inputs.variant, backend.torch_device)  # made now, outside any deadline
-        self.baselines: dict[Candidate, Role] = {
-            Candidate(kernel.name, kernel.config): "rival" if kernel.fused else "unfused"
-            for kernel in setup.baselines
-            # Binding an unfused kernel can exhaust the memory, which is left for its trial to find.
-            if (kernel.bind(self.inputs) if kernel.fused else kernel.has_features_of(problem))
-        }
+        self.baselines = baselines_for(self.inputs, setup.baselines)
         self._anchored = AnchoredTimer()
         self.least_us = expected_us(problem, ceilings.flops_per_second, ceilings.bytes_per_second)
         calls = (
