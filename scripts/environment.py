@@ -60,7 +60,7 @@ def create_environment() -> None:
     if packages.is_dir() and not _finds("torch"):  # the folder's name holds Python's version
         # --system-site-packages would miss a PyTorch that lies in another virtual environment.
         (packages / "parent-environment.pth").write_text("\n".join(_folders_to_borrow()))
-    if not (_finds("pip") or _succeeds("import ensurepip; ensurepip.bootstrap()")):
+    if not (_finds("pip") or _succeeds("import ensurepip; ensurepip.bootstrap(default_pip=True)")):
         sys.exit("Error: this Python cannot install pip; try `apt install python3-venv`")
 
 

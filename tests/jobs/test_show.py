@@ -45,6 +45,7 @@ def test_it_says_which_file_serves_this_machine_and_names_a_damaged_one(results)
     assert tune_json("show")["devices"][-1]["own"] == [str(ours)]
     result = tune("show")
     assert f"cpu ({device.name}) is served by {ours}\n" in result.stdout
+    assert f"cpu ({device.name}) can be served by {ours}\n" in tune("show", ours).stdout
     assert "c.json is damaged" in result.stderr
     assert "c.json is damaged" in tune("show", results / "c.json", status=2).stderr
 

@@ -67,12 +67,14 @@ def command(
             raise UsageError("--diff judges no entry, so it takes no --space")
         (print_json if as_json else _print_difference)(difference(*paths))
     else:
-        (print_json if as_json else _print_listing)(
-            listing(paths, read_spaces(spaces), warn_in_one_line)
-        )
+        found = listing(paths, read_spaces(spaces), warn_in_one_line)
+        if as_json:
+            print_json(found)
+        else:
+            _print_listing(found, are_named=bool(paths))
 
 
-def _print_listing(found: "Listing") -> None:
+def _print_listing(found: "Listing", are_named: bool) -> None:
     for file in found.files:
         standings = [e.standing for e in file.entries] + [p.standing for p in file.programs]
         states = Counter(standing.state for standing in standings)
@@ -94,7 +96,8 @@ def _print_listing(found: "Listing") -> None:
     for served in found.devices:
         files = [*map(str, served.own), *(f"{path} (a related GPU)" for path in served.related)]
         advice = f"has no file; `python -m tuner --quick --device {served.name}` makes one"
-        answer = f"is served by {', then '.join(files)}" if files else advice
+        verb = "can be served" if are_named else "is served"  # the runtime may read other files
+        answer = f"{verb} by {', then '.join(files)}" if files else advice
         _say(f"{served.name} ({served.device.name}) {answer}")
 
 

@@ -12,8 +12,8 @@ from tuner.runtime.buckets import bucketed, buckets, middle_row
 from tuner.runtime.tally import ServedPass
 
 _NO_CALLS = (
-    "No attention call reached attention-tuner. Calls do through tuner.attention, inside "
-    'tuner.patch(), and with attn_implementation="tuner".'
+    "No attention call reached attention-tuner. It sees those made by tuner.attention, inside "
+    'tuner.patch() or `run`, and with attn_implementation="tuner".'
 )
 
 
