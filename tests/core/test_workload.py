@@ -11,7 +11,7 @@ from tuner.core.errors import UsageError
 from tuner.core.problem import Problem
 from tuner.core.table import number
 from tuner.core.workload import BUILT_IN, Row, parse_shape, read_workload, workload_text
-from tuner.jobs.tune.sizing import load
+from tuner.jobs.tune.sizing import weighted_time
 from tuner.search.effort import shares
 
 HEADER = "batch,heads,q_len,head_dim"
@@ -176,7 +176,7 @@ def test_quotes_tell_a_first_group_from_a_comment(read, group):
 def test_the_extreme_weights_that_are_read_can_share_a_budget(read):
     rows = read(f"{HEADER},weight\n" + f"{2**30},{2**30},{2**30},8,1e38\n" * 2 + "1,1,1,8,1e-320")
     assert [row.weight for row in rows] == [2e38, 1e-320]
-    large, small = shares([load(row, H100) for row in rows])
+    large, small = shares([weighted_time(row, H100) for row in rows])
     assert large > small > 0
     assert large + small == pytest.approx(2)
 
