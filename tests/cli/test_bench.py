@@ -89,6 +89,7 @@ def test_on_a_gpu_every_back_end_is_forced_in_turn():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_under_dropout_pytorchs_error_is_found_without_it(device):
     shape = f"batch=2,heads=4,q_len=96,head_dim=64,dtype={'fp32' if device == 'cpu' else 'fp16'}"
     shapes = [
@@ -106,6 +107,7 @@ def test_under_dropout_pytorchs_error_is_found_without_it(device):
             assert timing["error"] <= 2 * timing["tolerance"]
 
 
+@pytest.mark.slow
 def test_an_fp8_row_is_set_beside_our_kernel_in_16_bits():
     wide = "batch=2,heads=4,q_len=1,kv_len=512,head_dim=32,dtype=bf16"
     words = ("--shape", f"{wide},kv_dtype=e4m3", "--device=cpu")

@@ -79,6 +79,7 @@ def cpu_kernel(space):
         pytest.param(GPU_SPACE, "cuda:0", "fp16", 2e-3, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_an_example_is_tuned_and_then_served(space, device, dtype, limit):
     name, shape = space.stem, replace(CHESS, dtype=dtype).as_shape()
     result = tuner.tune(quick=True, space=space, kernel=name, shape=shape, device=device, trials=3)
@@ -103,6 +104,7 @@ def test_an_example_is_tuned_and_then_served(space, device, dtype, limit):
     assert "mask != 'bool'" in refused["reason"]
 
 
+@pytest.mark.slow
 def test_a_run_in_which_no_config_passes_fails_and_writes_no_entry(tmp_path, results):
     space = altered(CPU_SPACE, tmp_path, 'entry = "attention"', 'entry = "absent"')
     shape = "batch=1,heads=2,q_len=64,head_dim=8,dtype=fp32"

@@ -24,6 +24,7 @@ SHAPE = "batch=1,heads=4,q_len=64,head_dim=64,dtype=fp32,causal=true,operation=b
 PROBLEM = parse_shape(SHAPE).problem
 
 
+@pytest.mark.slow
 def test_a_tuned_backward_pass_is_audited_served_benched_and_not_exported(results, tmp_path):
     tuner.tune(quick=True, shape=SHAPE, kernel="cpu", trials=1, device="cpu", budget=10)
     (path,) = results.glob("*.json")

@@ -62,6 +62,7 @@ def answer(*words):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_rows_with_no_baseline_go_through_every_command(results, tmp_path):
     result = tuner.tune(quick=True, shape=[PACKED, PAGED], trials=1, device="cpu", budget=2)
     entries = read_lookup(result.lookup).entries
