@@ -9,7 +9,7 @@ from tests.report import runs
 from tuner.core.config import Config
 from tuner.core.timing import TimingMethod
 from tuner.core.workload import parse_shape
-from tuner.jobs.reproduce.claims import MARGIN, Comparison, Reading, fault, judge
+from tuner.jobs.reproduce.claims import MARGIN, Claim, Comparison, Reading, fault, judge
 from tuner.jobs.reproduce.originals import read_original
 from tuner.jobs.reproduce.reproduction import measure_claims
 from tuner.search.effort import FULL
@@ -43,7 +43,7 @@ def compared(ours, theirs, reach=0.0, goal="min"):
     ],
 )
 def test_a_claim_is_judged_by_its_ratio(claimed, measured, verdict):
-    assert judge(claimed, measured, MARGIN)[0] == verdict
+    assert judge(Claim(ROW.problem, "row", claimed), measured, MARGIN)[0] == verdict
 
 
 def test_a_back_end_that_has_left_the_tolerance_is_wrong():
@@ -108,6 +108,19 @@ def test_a_claim_at_sustained_power_is_measured_on_long_samples(tmp_path, slowdo
     stated = read_original(runs.write(tmp_path, [ROW], [(trials, final)])).claims
     (found,) = measure_claims(PowerLimitedCard(final, slowdown), stated, FULL, lambda: MARGIN)
     assert (found.claimed_speed_up, found.verdict) == (1.5, verdict)
+
+
+@pytest.mark.parametrize(("slowdown", "verdict"), [(1.1, "holds"), (1.14, "slower")])
+def test_the_wide_interval_of_two_long_samples_hides_no_loss(tmp_path, slowdown, verdict):
+    trials, final = runs.shape(ROW, 9, 15)
+    final = runs.at_sustained_power(final, 10, 15)
+    contenders = list(final.contenders)
+    contenders[final.own] = replace(final.at(final.own), samples=(9.6, 10.4), interval=(4.9, 15.1))
+    final = replace(final, contenders=tuple(contenders))
+    stated = read_original(runs.write(tmp_path, [ROW], [(trials, final)])).claims
+    assert [claim.long_samples.rounds for claim in stated] == [2]
+    (found,) = measure_claims(PowerLimitedCard(final, slowdown), stated, FULL, lambda: MARGIN)
+    assert found.verdict == verdict
 
 
 @pytest.mark.parametrize("timing", TimingMethod)

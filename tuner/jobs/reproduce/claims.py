@@ -11,7 +11,7 @@ from tuner.core.timing import TimingMethod
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
 from tuner.operations import OPERATIONS
 from tuner.report.subjects import subjects
-from tuner.search.effort import FULL, QUICK
+from tuner.search.effort import FEWEST_SUSTAINED_ROUNDS, FULL, QUICK
 from tuner.search.final import may_win
 from tuner.store.hindrances import Hindrance, from_released_notes
 from tuner.store.lookup import Choice, Entry
@@ -26,6 +26,9 @@ FAILING: tuple[ClaimStatus, ...] = ("slower", "wrong", "failed")
 MARGIN = 0.07
 WIDE_MARGIN = 0.20  # a CPU shares its caches, and a run times unfused attention outside its final
 BUSY_MARGIN = 1.0  # on a busy device, only a kernel that takes twice as long stands out
+# The most that intervals add to the margin of a claim on long samples. Two such samples often have
+# an interval of 50%, while their ratio scatters by 3%.
+_LONG_SAMPLE_NOISE = 0.05
 
 
 @dataclass(frozen=True)
@@ -118,8 +121,8 @@ def _hindrances(final: Final) -> tuple[Hindrance, ...]:
 
 def _long_samples(ours: Contender, final: Final) -> LongSamples | None:
     if "sustained" in ours.roles:
-        effort = FULL if len(ours.samples) >= FULL.sustained_rounds else QUICK
-        return LongSamples(effort.sustained_rounds, SUSTAINED_SAMPLE_S)
+        rounds = min(max(len(ours.samples), FEWEST_SUSTAINED_ROUNDS), FULL.sustained_rounds)
+        return LongSamples(rounds, SUSTAINED_SAMPLE_S)
     was_limited = not final.hindrances and Hindrance.POWER_LIMIT in _hindrances(final)
     was_long = was_limited and len(ours.samples) == _RELEASED_LONG_SAMPLES.rounds
     return _RELEASED_LONG_SAMPLES if was_long else None
@@ -156,8 +159,9 @@ def fault(ours: Contender) -> tuple[ClaimStatus, str] | None:
     return None if may_win(ours) else ("wrong", "its error is above the tolerance")
 
 
-def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[ClaimStatus, str]:
+def judge(claim: Claim, measured: Comparison, margin: float) -> tuple[ClaimStatus, str]:
     """By the ratio to the baseline, since absolute times move between machines."""
+    claimed = claim.stated
     then, now = claimed.speed_up, measured.speed_up
     if then is None:
         return "holds", "it passes the check; with no baseline, its speed is not judged"
@@ -166,7 +170,8 @@ def judge(claimed: Comparison, measured: Comparison, margin: float) -> tuple[Cla
     if claimed.baseline and _is_unfused(claimed.baseline.candidate):
         margin = max(margin, WIDE_MARGIN)
     readings = (claimed.ours, claimed.baseline, measured.ours, measured.baseline)
-    allowed = (1 + margin) * (1 + math.hypot(*(reading.reach for reading in readings if reading)))
+    noise = math.hypot(*(reading.reach for reading in readings if reading))
+    allowed = (1 + margin) * (1 + (min(noise, _LONG_SAMPLE_NOISE) if claim.long_samples else noise))
     if now * allowed < then:
         return (
             "slower",

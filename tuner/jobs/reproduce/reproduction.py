@@ -33,7 +33,7 @@ from tuner.search.final import enter, measure_in_rounds, measure_sustained
 from tuner.search.subject import Subject
 from tuner.store.records import Candidate, Contender
 
-_ROUNDS_S = 1.5  # for the short samples of one attempt
+_ROUNDS_S = 1.5  # for the short samples of one attempt, unless long ones are to replace them
 _ATTEMPTS = 3  # a claim is slower only if it is so every time
 
 
@@ -237,11 +237,12 @@ def measure_claims(
     names = dict.fromkeys(reading.candidate for reading in readings if reading)
     entered = [enter(subject.trial(name), "best") for name in names]
     results: dict[Claim, ClaimResult] = {}
+    long = stated[0].long_samples
     for attempt in range(_ATTEMPTS):
-        deadline = time.monotonic() + _ROUNDS_S
+        deadline = time.monotonic() + (0 if long else _ROUNDS_S)
         measured = measure_in_rounds(subject, entered, effort, deadline=deadline, seed=attempt)
         # At the power limit short samples give another ratio, which would hide a loss of a tenth.
-        if (long := stated[0].long_samples) and subject.sustained_sample_s():
+        if long and subject.sustained_sample_s():
             measured = measure_sustained(subject, entered, long.rounds, long.seconds, seed=attempt)
         contenders, allowed = dict(zip(names, measured.contenders, strict=False)), margin()
         for claim in stated:
@@ -260,7 +261,7 @@ def _judged(claim: Claim, contenders: Mapping[Candidate, Contender], margin: flo
     theirs = contenders[stated.baseline.candidate] if stated.baseline else None
     baseline = Reading.of(theirs) if theirs and theirs.status == "ok" else None
     measured = Comparison(Reading.of(ours), baseline, stated.goal)
-    verdict, reason = claims.judge(stated, measured, margin)
+    verdict, reason = claims.judge(claim, measured, margin)
     if margin == claims.BUSY_MARGIN and not reason:
         reason = "the device was busy, then or now, so only a large loss would show"
     return replace(
