@@ -1,6 +1,7 @@
 """`tune run`, in processes of its own."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -65,6 +66,7 @@ def test_a_failure_keeps_its_traceback_and_json_has_standard_output_to_itself(tm
     ended = run(tmp_path, "attend(); print('hello'); open('/no/such/file')", "--json")
     assert ended.returncode == 1
     assert all(text in ended.stderr for text in ("hello", "Traceback", "FileNotFoundError"))
+    assert re.findall(r'File "(.*)", line', ended.stderr) == [str(tmp_path / "script.py")]
     document = json.loads(ended.stdout)
     assert [(row["kernel"], row["calls"]) for row in document["rows"]] == [("torch", 1)]
     assert len(document["commands"]) == 1

@@ -67,7 +67,12 @@ def _run_as_main(script: str, arguments: tuple[str, ...], flash_attn: bool) -> N
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = path = str(Path(script).absolute())
     main.__loader__ = SourceFileLoader("__main__", path)
-    exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
+    except Exception as error:  # shown as Python would show it, from the script's own frame on
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
 
 
 def _finish(blocks: contextlib.ExitStack, watch: "Watch", stdout: int | None, owner: int) -> None:
