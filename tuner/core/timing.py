@@ -4,6 +4,10 @@ from enum import StrEnum
 
 from tuner.core.device import Device
 
+# The most that the interval of a quiet GPU's long samples counts for, as a fraction of the time.
+# Two such samples often have an interval of 50%, while their mean scatters by 2 or 3%.
+LONG_SAMPLE_NOISE = 0.05
+
 
 class TimingMethod(StrEnum):
     # Each call follows the one before it. On a GPU that lets a call start while its predecessor is

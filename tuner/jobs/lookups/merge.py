@@ -28,7 +28,7 @@ RULE = (
     "For each problem, an entry that can run beats one that cannot, a current one beats a stale "
     "one, one from a quiet machine beats a noisy one, one timed behind a kernel beats one timed "
     "back to back, one timed on masks with structure beats one that was not, and then the faster "
-    "wins. Times that differ by less than their intervals or 2% tie, and the earlier file keeps a "
+    "wins. Times that differ by less than their noise or 2% tie, and the earlier file keeps a "
     "tie; the output, if it exists, comes first."
 )
 

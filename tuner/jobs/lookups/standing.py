@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from tuner.backends.plan import Plan
 from tuner.core.errors import TunerError, UsageError, Warn
 from tuner.core.privacy import anonymous
 from tuner.core.problem import Problem
+from tuner.core.timing import LONG_SAMPLE_NOISE, TimingMethod
 from tuner.families import built_ins
 from tuner.families.family import Family, Refusal
 from tuner.families.user_function import PythonKernel
@@ -163,8 +165,15 @@ def overall(standings: Sequence[Standing]) -> Standing:
 def is_faster(entry: Entry, other: Entry) -> bool:
     """For times from different runs: by more than both intervals, and than runs differ anyway."""
     assert entry.conditions == other.conditions, "times taken in different ways cannot be compared"
-    reach_us = sum(high - low for low, high in (entry.interval_us, other.interval_us)) / 2
+    reach_us = _reach_us(entry) + _reach_us(other)
     return other.time_us - entry.time_us > max(reach_us, RUN_TO_RUN * other.time_us)
+
+
+def _reach_us(entry: Entry) -> float:
+    """How far its time may be off."""
+    low, high = entry.interval_us
+    is_of_quiet_gpu = entry.timing is TimingMethod.BEHIND_KERNEL and not entry.noisy
+    return min((high - low) / 2, LONG_SAMPLE_NOISE * entry.time_us if is_of_quiet_gpu else math.inf)
 
 
 def _fingerprints(run: Path) -> dict[tuple[str, Candidate], str]:

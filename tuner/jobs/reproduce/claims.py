@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from tuner.core.config import Config
 from tuner.core.problem import Problem
-from tuner.core.timing import TimingMethod
+from tuner.core.timing import LONG_SAMPLE_NOISE, TimingMethod
 from tuner.measuring.timing import SUSTAINED_SAMPLE_S
 from tuner.operations import OPERATIONS
 from tuner.report.subjects import subjects
@@ -26,9 +26,6 @@ FAILING: tuple[ClaimStatus, ...] = ("slower", "wrong", "failed")
 MARGIN = 0.07
 WIDE_MARGIN = 0.20  # a CPU shares its caches, and a run times unfused attention outside its final
 BUSY_MARGIN = 1.0  # on a busy device, only a kernel that takes twice as long stands out
-# The most that intervals add to the margin of a claim on long samples. Two such samples often have
-# an interval of 50%, while their ratio scatters by 3%.
-_LONG_SAMPLE_NOISE = 0.05
 
 
 @dataclass(frozen=True)
@@ -171,7 +168,7 @@ def judge(claim: Claim, measured: Comparison, margin: float) -> tuple[ClaimStatu
         margin = max(margin, WIDE_MARGIN)
     readings = (claimed.ours, claimed.baseline, measured.ours, measured.baseline)
     noise = math.hypot(*(reading.reach for reading in readings if reading))
-    allowed = (1 + margin) * (1 + (min(noise, _LONG_SAMPLE_NOISE) if claim.long_samples else noise))
+    allowed = (1 + margin) * (1 + (min(noise, LONG_SAMPLE_NOISE) if claim.long_samples else noise))
     if now * allowed < then:
         return (
             "slower",
