@@ -40,7 +40,8 @@ SMALL = Problem(1, 2, 64, 8, dtype="fp32")
 
 # A new process, as an application is. It prints what served the call before and after `use`.
 APPLICATION = """
-import json, sys, warnings, torch, tuner
+import json, pathlib, sys, warnings, torch, tuner, tuner.store.tiers
+tuner.store.tiers.shipped = lambda _: pathlib.Path("/nowhere")  # its files may serve the call
 space, device, dtype = sys.argv[1], sys.argv[2], getattr(torch, sys.argv[3])
 q, k, v = torch.randn(3, 2, 4, 64, 32, device=device, dtype=dtype)
 bias = torch.randn(2, 4, 64, 64, device=device, dtype=dtype)

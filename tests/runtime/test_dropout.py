@@ -122,7 +122,9 @@ def test_entries_of_another_head_size_speak_for_a_call_with_or_without_gradients
     assert_same(step(compiled(lambda *t: direct(*t)), *tensors), step(same_mask, *tensors))
 
 
-def test_untuned_calls_draw_what_pytorch_draws(device):
+def test_untuned_calls_draw_what_pytorch_draws(device, monkeypatch, tmp_path):
+    monkeypatch.setattr("tuner.store.tiers.shipped", lambda _: tmp_path)  # its files may serve
+    catalog.refresh()
     tensors = learning(device=device)
     expected = step(theirs, *tensors, is_causal=True)
     with tuner.patch():
