@@ -62,6 +62,11 @@ if __name__ == "__main__":
     assert (ended.returncode, ended.stdout.split()) == (0, ["True", "True", "Config"])
 
 
+def test_exit_handlers_can_see_that_the_script_failed(tmp_path):
+    script = "import atexit, sys; atexit.register(lambda: print(sys.last_type.__name__)); 1 / 0"
+    assert run(tmp_path, script).stdout == "ZeroDivisionError\n"
+
+
 def test_a_failure_keeps_its_traceback_and_json_has_standard_output_to_itself(tmp_path):
     ended = run(tmp_path, "attend(); print('hello'); open('/no/such/file')", "--json")
     assert ended.returncode == 1

@@ -69,10 +69,10 @@ def _run_as_main(script: str, arguments: tuple[str, ...], flash_attn: bool) -> N
     main.__loader__ = SourceFileLoader("__main__", path)
     try:
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
-    except Exception as error:  # shown as Python would show it, from the script's own frame on
-        frames = error.__traceback__ and error.__traceback__.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(1)
+    except BaseException as error:  # Python is to show it from the script's own frame on
+        show, frames = sys.excepthook, error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook = lambda kind, value, _: show(kind, value.with_traceback(frames), frames)
+        raise
 
 
 def _finish(blocks: contextlib.ExitStack, watch: "Watch", stdout: int | None, owner: int) -> None:
