@@ -178,6 +178,13 @@ def test_a_section_that_overflows_l2_shrinks_only_to_a_size_that_keeps_the_block
     assert section(masked, skip_blocks=1) >= 33  # two rounds, since costs are unknown
 
 
+@pytest.mark.parametrize("cut_off", [{"window_left": 4095}, {"kv_len": 4096}], ids=str)
+def test_a_section_stays_whole_where_costs_are_not_those_of_a_triangle(cut_off):
+    triangle = Problem(1, 8, 8192, 256, causal=True)
+    assert section(triangle) == 4
+    assert section(replace(triangle, **cut_off)) == 8  # with the window, 4 was a fifth slower
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cluster", [1, 2])
 def test_small_sections_reach_every_tile(backend, cluster):

@@ -32,7 +32,9 @@ def section_heads(problem: Problem, shape: Shape, device: Device) -> int:
     # With `skip_blocks` tiles come from a queue, and a ragged batch's kernel ignores this number.
     if skips or problem.ragged:
         return largest
-    if largest > cached and clusters < heads * row_tiles <= _MOST_SIMULATED_TILES:
+    # A window or too few keys cut the triangle's costs off, and small sections then balance badly.
+    is_triangle = problem.window_left is None and problem.kv_len >= problem.q_len
+    if is_triangle and largest > cached and clusters < heads * row_tiles <= _MOST_SIMULATED_TILES:
         return _smallest_balanced(largest, heads, row_tiles, clusters)
     return largest
 
@@ -48,8 +50,8 @@ def _smallest_balanced(largest: int, heads: int, row_tiles: int, clusters: int) 
 def _busiest_load(section_heads: int, heads: int, row_tiles: int, clusters: int) -> float:
     """The most work that one cluster gets, in the order of DenseSchedule's `locate` and `index_in`.
 
-    Costs are those of a causal triangle, whatever the band is: tile i of a head has i + 1 squares
-    of scores, and beginning and ending it counts as one more. `split_last` is ignored.
+    Costs are those of a causal triangle: tile i of a head has i + 1 squares of scores, and
+    beginning and ending it counts as one more. `split_last` is ignored.
     """
     index = np.arange(heads * row_tiles)
     section, inside = np.divmod(index[::-1], section_heads * row_tiles)
