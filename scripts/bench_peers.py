@@ -26,6 +26,7 @@ from typing import Any
 
 import click
 
+from tuner.cli.bench import print_progress
 from tuner.cli.output import print_table, warn
 from tuner.core.errors import TunerError
 from tuner.core.problem import Problem
@@ -159,7 +160,7 @@ def shape_words(problem: Problem) -> frozenset[str]:
 def measure(
     peers: Sequence[PeerRow], workload: str, groups: Sequence[str], budget: float | None
 ) -> Any:
-    from tuner.jobs.bench import Line, bench
+    from tuner.jobs.bench import bench
     from tuner.jobs.tune.request import Request
 
     rows = [row for row in read_workload(workload) if not groups or row.group in groups]
@@ -169,12 +170,8 @@ def measure(
     rows += [row for row in yardsticks if peer_times(peers, row.problem)]
     shapes = tuple(f"{r.problem.as_shape()},group={r.group or 'other'}" for r in rows)
     request = Request(shapes=shapes, budget_s=budget)
-
-    def show_progress(line: Line, number: int, count: int) -> None:
-        click.echo(f"[{number}/{count}] {line.title}", err=True)
-
     timing = TimingMethod.BACK_TO_BACK
-    return to_plain(bench(request, "own", on_line=show_progress, warn=warn, timing=timing))
+    return to_plain(bench(request, "own", on_line=print_progress, warn=warn, timing=timing))
 
 
 def read_bench(path: Path) -> Any:

@@ -8,13 +8,11 @@ from tests.jobs.lookups import CHESS, choice, entry, tune, tune_json, write
 from tuner.core.timing import TimingMethod
 from tuner.store.lookup import read_lookup
 
-ON_GPU = {"timing": TimingMethod.BEHIND_KERNEL}
-TWO_LONG_SAMPLES = {**ON_GPU, "interval_us": (50.0, 150.0)}
-
 OTHER = CHESS.replace("batch=64", "batch=8")
 STALE, ILLEGAL = {"source_hash": "older"}, {"config": {"nthreads": 7}}
 TORCH = {"kernel": "torch", "config": {"backend": "cudnn"}}
 BEHIND = {"timing": TimingMethod.BEHIND_KERNEL}
+TWO_LONG_SAMPLES = {**BEHIND, "interval_us": (50.0, 150.0)}
 
 
 @pytest.mark.parametrize(
@@ -24,9 +22,9 @@ BEHIND = {"timing": TimingMethod.BEHIND_KERNEL}
         ({}, {"time_us": 110.0}, "first"),
         ({}, {"time_us": 98.5}, "first"),
         ({"interval_us": (80.0, 120.0)}, {"time_us": 90.0}, "first"),
-        (TWO_LONG_SAMPLES, {**ON_GPU, "time_us": 96.0}, "first"),
-        (TWO_LONG_SAMPLES, {**ON_GPU, "time_us": 90.0}, "second"),
-        ({**TWO_LONG_SAMPLES, "noisy": True}, {**ON_GPU, "time_us": 90.0, "noisy": True}, "first"),
+        (TWO_LONG_SAMPLES, {**BEHIND, "time_us": 96.0}, "first"),
+        (TWO_LONG_SAMPLES, {**BEHIND, "time_us": 90.0}, "second"),
+        ({**TWO_LONG_SAMPLES, "noisy": True}, {**BEHIND, "time_us": 90.0, "noisy": True}, "first"),
         (STALE, {"time_us": 200.0}, "second"),
         ({}, {"time_us": 200.0, **BEHIND}, "second"),
         (BEHIND, {"time_us": 50.0}, "first"),

@@ -50,12 +50,12 @@ def command(
 
     dtypes = tuple(dict.fromkeys(dtypes))
     timing = TimingMethod.BACK_TO_BACK if back_to_back else None
-    result = bench(Request(**flags), kernel, dtypes, _print_progress, warn, timing)
+    result = bench(Request(**flags), kernel, dtypes, print_progress, warn, timing)
     (print_json if as_json else _print_benchmark)(result)
     click.get_current_context().exit(0 if result.ok else 1)
 
 
-def _print_progress(line: "Line", number: int, count: int) -> None:
+def print_progress(line: "Line", number: int, count: int) -> None:
     lead = f", {line.speed_up:.2f}x {line.baseline}" if line.speed_up else ""
     click.echo(f"[{number}/{count}] {line.title}: {_time(line.served)}{lead}", err=True)
 
