@@ -238,3 +238,25 @@ def test_beside_other_work_the_number_of_threads_stays_as_it_is(is_contended, th
     subject.is_contended = lambda: is_contended
     final = contest(subject)
     assert (final.at(final.winner).config["x"], final.noisy) == (threads, is_contended)
+
+
+@pytest.mark.parametrize("effort", [QUICK, FULL], ids=lambda effort: effort.name)
+def test_on_shared_cores_one_interrupted_trial_does_not_rule_out_a_kernel(effort):
+    subject = Landscape()
+    subject.shares_cores, subject.screened[point(0, 0)] = True, 1e6
+    held = Contest(subject, participants("slow", "fast"), effort, trials=2, seed=0)
+    held.screening.run(math.inf, lambda _: None)
+    final = held.decide(deadline=0)
+    winner = final.at(final.winner)
+    assert (winner.candidate, winner.time_us) == (point(0, 0), bowl(point(0, 0)))
+
+
+@pytest.mark.parametrize(("shares_cores", "entered"), [(False, 0), (True, 1)])
+def test_a_kernel_far_behind_enters_its_best_config_only_on_shared_cores(shares_cores, entered):
+    subject = Landscape()
+    subject.shares_cores = shares_cores
+    held = Contest(subject, participants("fast", "slow"), QUICK, trials=45, seed=0)
+    held.screening.run(math.inf, lambda _: None)
+    slow = sorted((c for c in subject.tried if c.kernel == "slow"), key=bowl)
+    contenders = held.decide(math.inf).contenders
+    assert [c.candidate for c in contenders if c.kernel == "slow"] == slow[:entered]

@@ -46,7 +46,8 @@ class AttentionSubject(Subject):
         }
         self.name = problem.as_shape()
         self.width = supervisor.builder.jobs
-        self.overlaps = self._device.vendor != "cpu"  # on a CPU the kernel needs the cores
+        self.shares_cores = self._device.vendor == "cpu"
+        self.overlaps = not self.shares_cores  # the kernel needs the cores that a build would take
         self.built = self._built = supervisor.built[self._variant]
         self.floor_us = floor_us(problem, self._device)
 

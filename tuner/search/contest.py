@@ -19,7 +19,7 @@ from tuner.search.screening import Screening
 from tuner.search.subject import Participants, Subject
 from tuner.store.records import Candidate, Contender, Final, Role, Trial
 
-_WITHIN_REACH = 0.2  # a trial is never off by this fraction, so one further behind cannot win
+_WITHIN_REACH = 0.2  # an undisturbed trial is off by less, so one further behind cannot win
 FEW_ROUNDS = 3  # for contenders that are only there to be compared with
 _MOST_FINALS = 3
 _CLOSE = 1.06  # the most by which short samples were seen to wrong a config
@@ -72,8 +72,7 @@ class Contest:
         The neighbours share the `deadline`, unless they have one of their own.
         """
         idle = self.screening.idle_parameters()
-        best = self._within_reach(self.screening.ranking())[: self._effort.finalists]
-        finalists = [trial.candidate for trial in best]
+        finalists = self._finalists()
         if finalists and self._effort.neighbours and self._subject.overlaps:
             for neighbour in self.screening.proposals.around(finalists[0]):
                 self._subject.build(neighbour)  # these compile while the final runs
@@ -98,6 +97,20 @@ class Contest:
             self.better_neighbour = finalists[0]
         final = self._at_sustained_power(final, sample_s) if sample_s else final
         return replace(final, idle_parameters=tuple(idle))
+
+    def _finalists(self) -> list[Candidate]:
+        """The search's best few, and on shared cores also the best of each other kernel.
+
+        There a burst of other work can make a trial a thousand times too slow, and a kernel may
+        have had only that one.
+        """
+        ranking = self.screening.ranking()
+        best = self._within_reach(ranking)[: self._effort.finalists]
+        if self._subject.shares_cores:
+            for trial in ranking:
+                if all(trial.kernel != entered.kernel for entered in best):
+                    best.append(trial)
+        return [trial.candidate for trial in best]
 
     def _final(self, finalists: list[Candidate], deadline: float) -> Final:
         participants, goal = self._participants, self._subject.goal

@@ -30,6 +30,7 @@ class Subject(ABC):
     goal: Goal = "min"
     width: int = 1  # how many builds can run at once
     overlaps: bool = False  # whether builds may run while something is measured
+    shares_cores: bool = False  # whether any other process can hold up a trial, as on a CPU
     built: Collection[Hashable] = ()  # the `build_key` of all that costs nothing more to build
 
     @abstractmethod
