@@ -15,9 +15,12 @@ def training_step(device, length, **options):
     tensors = [tensor.requires_grad_() for tensor in qkv(**sizes)]
 
     def step():
-        torch.autograd.grad(tuner.attention(*tensors, kernel="own", **options).sum(), tensors)
+        loss = tuner.attention(*tensors, kernel="own", **options).sum()
+        return torch.autograd.grad(loss, tensors)
 
-    step()  # the first call's check has a reference, which holds scores
+    # The first call's check has a reference, which holds scores. Its gradients are kept, or else
+    # autograd's thread could free them late, during a measurement, and lower that.
+    step.first_gradients = step()
     return step
 
 
