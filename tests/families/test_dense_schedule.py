@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from tuner.core.paths import shipped
 from tuner.families.hopper_sections import _busiest_load
 
 SOURCE = Path(__file__).with_name("dense_schedule.cpp")
-KERNELS = SOURCE.parents[2] / "kernels"
 
 
 @pytest.fixture(scope="module")
@@ -19,8 +19,8 @@ def deal(tmp_path_factory):
     (folder / "hopper").mkdir()
     for replaced in ("halved_blocks.h", "partial.h"):
         (folder / "hopper" / replaced).touch()
-    program = folder / "deal"
-    subprocess.check_call(["g++", "-std=c++17", "-I", folder, "-I", KERNELS, SOURCE, "-o", program])
+    program, includes = folder / "deal", ["-I", folder, "-I", shipped("kernels")]
+    subprocess.check_call(["g++", "-std=c++17", *includes, SOURCE, "-o", program])
 
     def tiles(*sizes):
         printed = subprocess.check_output([program, *map(str, sizes)], text=True)

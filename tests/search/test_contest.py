@@ -17,8 +17,8 @@ CUDNN, FLASH, UNFUSED = (
 )
 
 
-def contest(subject, effort=QUICK, trials=45, rivals=False, deadline=math.inf, **more):
-    held = Contest(subject, participants(**more), effort, trials=trials, seed=0)
+def contest(subject, effort=QUICK, trials=45, rivals=False, deadline=math.inf, kernels=(), **more):
+    held = Contest(subject, participants(*kernels, **more), effort, trials=trials, seed=0)
     if rivals:
         held.measure_outside({FLASH: "rival", CUDNN: "rival", UNFUSED: "unfused"})
     held.screening.run(deadline, lambda _: None)
@@ -244,9 +244,7 @@ def test_beside_other_work_the_number_of_threads_stays_as_it_is(is_contended, th
 def test_on_shared_cores_one_interrupted_trial_does_not_rule_out_a_kernel(effort):
     subject = Landscape()
     subject.shares_cores, subject.screened[point(0, 0)] = True, 1e6
-    held = Contest(subject, participants("slow", "fast"), effort, trials=2, seed=0)
-    held.screening.run(math.inf, lambda _: None)
-    final = held.decide(deadline=0)
+    final = contest(subject, effort, trials=2, deadline=0, kernels=("slow", "fast"))
     winner = final.at(final.winner)
     assert (winner.candidate, winner.time_us) == (point(0, 0), bowl(point(0, 0)))
 
@@ -255,8 +253,6 @@ def test_on_shared_cores_one_interrupted_trial_does_not_rule_out_a_kernel(effort
 def test_a_kernel_far_behind_enters_its_best_config_only_on_shared_cores(shares_cores, entered):
     subject = Landscape()
     subject.shares_cores = shares_cores
-    held = Contest(subject, participants("fast", "slow"), QUICK, trials=45, seed=0)
-    held.screening.run(math.inf, lambda _: None)
+    contenders = contest(subject, kernels=("fast", "slow")).contenders
     slow = sorted((c for c in subject.tried if c.kernel == "slow"), key=bowl)
-    contenders = held.decide(math.inf).contenders
     assert [c.candidate for c in contenders if c.kernel == "slow"] == slow[:entered]
