@@ -240,6 +240,24 @@ def test_beside_other_work_the_number_of_threads_stays_as_it_is(is_contended, th
     assert (final.at(final.winner).config["x"], final.noisy) == (threads, is_contended)
 
 
+@pytest.mark.parametrize(
+    ("kernels", "unknown", "winner"),
+    [
+        (("slow", "fast"), "slow", point(0, 0)),
+        (("slow", "fast"), "fast", point(8, 3)),
+        (("fast", "slow"), "fast", point(8, 3)),
+    ],
+)
+def test_a_kernel_whose_threads_are_unknown_bars_no_other_and_is_not_barred(
+    kernels, unknown, winner
+):
+    subject = Landscape()
+    subject.threads = lambda c: None if c.kernel == unknown else c.config["x"]
+    subject.shares_cores, subject.is_contended = True, lambda: True
+    final = contest(subject, trials=90, kernels=kernels)
+    assert final.at(final.winner).candidate == winner
+
+
 @pytest.mark.parametrize("effort", [QUICK, FULL], ids=lambda effort: effort.name)
 def test_on_shared_cores_one_interrupted_trial_does_not_rule_out_a_kernel(effort):
     subject = Landscape()

@@ -114,8 +114,9 @@ class Contest:
 
     def _final(self, finalists: list[Candidate], deadline: float) -> Final:
         participants, goal = self._participants, self._subject.goal
+        stand_in = self._stand_in_for_default()
         groups: dict[Role, Sequence[Candidate]] = {
-            "best": finalists,
+            "best": [*finalists, *stand_in],
             "default": [participants.default] if participants.default else [],
             "incumbent": participants.incumbents,
             "unfused": participants.references,
@@ -141,7 +142,9 @@ class Contest:
         default = names.index(participants.default) if participants.default else None
         ours, preferred = [p for p in everyone if p not in theirs], [*incumbents, default]
         if noisy:
-            ours = self._with_usual_threads(measured, ours, preferred)
+            ours = self._with_usual_threads(
+                measured, ours, [*preferred, *map(names.index, stand_in)]
+            )
         own = choose(measured, ours, preferred, goal)
         if noisy and rival is not None:
             winner = self._noisy_winner(measured, [*theirs, own], incumbents)
@@ -158,10 +161,18 @@ class Contest:
             noisy=noisy,
         )
 
+    def _stand_in_for_default(self) -> list[Candidate]:
+        """The config that gives the usual number of threads, if the default's is unknown."""
+        default, threads = self._participants.default, self._subject.threads
+        if default is None or threads(default) is not None:
+            return []
+        passed = {trial.candidate for trial in self.screening.ranking()}
+        return [c for c in self._participants.first if c in passed and threads(c) is not None][:1]
+
     def _with_usual_threads(
         self, measured: Measurements, ours: list[int], preferred: list[int | None]
     ) -> list[int]:
-        """Those that use as many threads as the incumbent, or else as the default config.
+        """Those that use as many threads as the first of `preferred`, or an unknown number.
 
         Beside other work fewer threads are truly faster, but only until that work ends.
         """
@@ -170,8 +181,9 @@ class Contest:
             for position in ours
             if may_win(measured.contenders[position])
         }
-        first = next((position for position in preferred if position in threads), None)
-        return ours if first is None else [p for p in threads if threads[p] == threads[first]]
+        known = (threads[p] for p in preferred if p in threads and threads[p] is not None)
+        usual = next(known, None)
+        return ours if usual is None else [p for p in threads if threads[p] in (usual, None)]
 
     def _noisy_winner(
         self, measured: Measurements, among: list[int | None], incumbents: list[int]
