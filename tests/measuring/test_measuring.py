@@ -1,4 +1,5 @@
 import itertools
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -64,6 +65,14 @@ def test_a_sustained_sample_leaves_the_card_time_to_find_its_clock(seconds, unti
 def test_a_cpu_refuses_to_claim_that_it_timed_behind_a_kernel():
     with pytest.raises(ValueError, match="behind a small kernel"):
         open_backend("cpu").timer([], TimingMethod.BEHIND_KERNEL)
+
+
+def test_a_cpu_that_has_slowed_down_cuts_a_reading_short_of_the_deadline():
+    made = []
+    calls = [lambda: made.append(time.sleep(0.025))] * 2
+    time_us = open_backend("cpu").timer(calls, TimingMethod.BACK_TO_BACK)(100)
+    assert 2 <= len(made) <= 40
+    assert time_us >= 25_000
 
 
 @pytest.mark.gpu

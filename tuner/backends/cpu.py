@@ -26,6 +26,9 @@ _AVX2 = {"avx2", "fma", "f16c", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2}
 _OMP_PAUSE_SOFT = 1
+# A burst of other work can make each repeat a thousand times slower than the last reading's. A
+# timer then stops early, so that a sound kernel is not taken for a hung one.
+_LONGEST_READING_S = 1.0
 
 
 class _ThreadState(threading.local):
@@ -67,11 +70,12 @@ class CpuBackend:
             raise ValueError(f"calls on a CPU cannot be timed {method.phrase}")
 
         def time_us(repeats: int) -> float:
-            start = time.perf_counter()
-            for _ in range(repeats):
+            start, done, elapsed_s = time.perf_counter(), 0, 0.0
+            while done < repeats and elapsed_s < _LONGEST_READING_S:
                 for call in calls:
                     call()
-            return 1e6 * (time.perf_counter() - start) / (repeats * len(calls))
+                done, elapsed_s = done + 1, time.perf_counter() - start
+            return 1e6 * elapsed_s / (done * len(calls))
 
         return time_us
 
