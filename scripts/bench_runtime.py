@@ -37,7 +37,7 @@ from tuner.runtime.call import Call
 from tuner.runtime.options import Options
 from tuner.runtime.routes import route_for
 from tuner.runtime.selection import select
-from tuner.runtime.selector import _default_recipe
+from tuner.runtime.selector import _first_start
 from tuner.store.lookup import lookup_text, read_lookup
 
 BACKEND = open_backend()
@@ -199,7 +199,7 @@ def ragged() -> Iterator[Figure]:
         for _ in range(300):  # loads the kernels
             batch(paged)()
         catalog.forget_routes()
-        _default_recipe.cache_clear()  # a bucket's first call has to find its default config too
+        _first_start.cache_clear()  # a bucket's first call has to find its default config too
         rounds = [[batch(paged) for _ in range(100)] for _ in range(10)]
         new, warm = zip(*((each_us(calls), each_us(calls)) for calls in rounds), strict=True)
         usual = [statistics.median(itertools.chain(*times)) for times in (new, warm)]

@@ -96,6 +96,34 @@ def test_a_near_config_gives_way_only_where_its_tiles_are_far_emptier_than_they_
     assert threads(awkward, won_on=awkward) == threads(awkward, replace(awkward, batch=128)) == 512
 
 
+@pytest.mark.parametrize(
+    ("problem", "default_threads", "served_threads"),
+    [
+        (Problem(32, 16, 256, 72), 512, 384),  # tiles of 192 rows would spend 384 on each head
+        (Problem(32, 16, 384, 72), 512, 512),
+        (Problem(2, 32, 132, 72, kv_len=8192), 512, 512),  # split keys fill the card
+        (Problem(32, 16, 256, 128, dtype="bf16", kv_dtype="e4m3", fp8_query=True), 512, 512),
+        # The start with tiles of 192 rows would skip no blocks, or stage no bias.
+        (Problem(32, 16, 192, 128, kv_len=1024, mask="bool", mask_shape="b1qk"), 384, 384),
+        (Problem(32, 16, 192, 128, kv_len=1024, mask="bias", mask_shape="1hqk"), 384, 384),
+    ],
+    ids=str,
+)
+def test_a_default_gives_way_where_another_start_is_far_fuller_and_no_less_able(
+    problem, default_threads, served_threads
+):
+    default = HOPPER.starts(problem, problem.variant(), H100)[0]
+    served = HOPPER.refitted(default, None, problem, problem.variant(), H100)
+    assert (default["nthreads"], served["nthreads"]) == (default_threads, served_threads)
+
+
+def test_a_growing_cache_changes_its_config_only_when_it_has_doubled():
+    problems = [Problem(1, 16, 128, 128, kv_len=kv_len) for kv_len in range(1025, 2049)]
+    variant = problems[0].variant()
+    default = HOPPER.starts(problems[0], variant, H100)[0]
+    assert len({HOPPER.refitted(default, None, p, variant, H100) for p in problems}) == 1
+
+
 def test_what_cannot_run_is_refused_before_compiling():
     assert "sm_90" in HOPPER.refusal(prefill(64), A100)
     assert "above 128" in HOPPER.refusal(prefill(136, dtype="fp32"), H100)

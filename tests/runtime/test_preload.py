@@ -82,7 +82,10 @@ def test_a_capture_gets_pytorch_and_one_warning_until_preload(nothing_loaded, wo
 KINDS = {
     "plain": {},
     "masked": {"mask": "bool", "mask_shape": "b1qk"},
+    "biased": {"mask": "bias", "mask_shape": "1hqk"},
+    "fp32": {"dtype": "fp32"},
     "fp8": {"kv_dtype": "e4m3"},
+    "fp8_products": {"dtype": "bf16", "kv_dtype": "e4m3", "fp8_query": True},
     "backward": {"operation": "backward"},
     "deterministic": {"operation": "backward", "deterministic": True},
 }
@@ -100,7 +103,9 @@ def test_preload_knows_every_default_of_a_gpu(gpu, head_dim, kind):
             batch, q_len, kv_len = (round(2 ** chooser.uniform(0, top)) for top in (7, 11, 15))
             sizes = (batch, 8, q_len, head_dim, chooser.choice([1, 8]), kv_len)
             problem = Problem(*sizes, **KINDS[kind])
-            assert family.starts(problem, variant, gpu)[0] in known, (family.name, problem)
+            default = family.starts(problem, variant, gpu)[0]
+            refitted = family.refitted(default, None, problem, variant, gpu)
+            assert {default, refitted} <= known, (family.name, problem)
 
 
 def test_preload_leaves_out_the_starts_of_other_cards_and_of_other_kinds_of_call():

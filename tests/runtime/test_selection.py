@@ -102,6 +102,16 @@ def test_a_relatives_entry_serves_a_gpu(results):
     assert (explanation.kernel, explanation.source) == (default.kernel, "related")
 
 
+@pytest.mark.gpu
+def test_a_default_whose_tiles_would_be_a_third_empty_gives_way():
+    if open_backend().device.matrix_units != "wgmma":
+        pytest.skip("needs an sm_90 GPU")
+    tensors = qkv(32, 16, 256, head_dim=72, dtype=torch.float16, device="cuda")
+    explanation = served(*tensors, kernel="hopper")
+    assert "default. A starting config whose tiles fit" in explanation.reason
+    assert explanation.config["nthreads"] == 384  # tiles of 128 rows; the default's have 192
+
+
 def test_where_pytorch_won_its_back_end_serves_and_ours_is_kept(results):
     write_lookup(results / "cpu.json", entry(SHAPE, "torch", choice(nthreads=1), backend="flash"))
     explanation = served()

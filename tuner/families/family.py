@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import final
 
@@ -13,7 +13,7 @@ from tuner.core.config import Config, Value
 from tuner.core.device import Device
 from tuner.core.dtypes import FP8_DTYPES
 from tuner.core.paths import shipped
-from tuner.core.problem import RELEASED_FEATURES, Problem, Variant
+from tuner.core.problem import RELEASED_FEATURES, Problem, Variant, next_power_of_two
 from tuner.core.space import Space, facts, read_space
 from tuner.operations.forward import FORWARD
 from tuner.operations.operation import Operation
@@ -96,9 +96,17 @@ class Family(ABC):
         return True
 
     def refitted(
-        self, config: Config, tuned: Problem, problem: Problem, variant: Variant, device: Device
+        self,
+        config: Config,
+        tuned: Problem | None,
+        problem: Problem,
+        variant: Variant,
+        device: Device,
     ) -> Config:
-        """The config that won on `tuned`, or a start whose tiles fit `problem` far better."""
+        """`config`, or a start whose tiles fit `problem` far better.
+
+        `tuned` is the problem on which the config won, and None for a default.
+        """
         return config
 
     def target(self, device: Device) -> str:
@@ -209,6 +217,13 @@ def of_operation(families: Iterable[Family], problem: Problem) -> list[Family]:
     """The families of this problem's operation, to name in a message; all, if it has none."""
     listed = list(families)
     return [family for family in listed if family.operation.name == problem.operation] or listed
+
+
+def with_rounded_keys(problem: Problem) -> Problem:
+    """For choosing a config, so that a growing cache asks anew only when it has doubled."""
+    if problem.q_len < problem.kv_len < (rounded := next_power_of_two(problem.kv_len)):
+        return replace(problem, kv_len=rounded)
+    return problem
 
 
 def likeliest_first(families: Iterable[Family], problem: Problem) -> list[Family]:

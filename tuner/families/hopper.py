@@ -8,8 +8,8 @@ from tuner.core.config import Config
 from tuner.core.device import Device
 from tuner.core.dtypes import FP32
 from tuner.core.paths import shipped
-from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, ceil_div, round_up
-from tuner.families import hopper_dense, hopper_ragged, warpgroups
+from tuner.core.problem import LATENT_DIMS, RELEASED_FEATURES, Problem, Variant, round_up
+from tuner.families import hopper_dense, hopper_ragged, hopper_refit, warpgroups
 from tuner.families.family import SERVING_FEATURES, Parameter
 from tuner.families.hopper_dense import LastRound, Settings
 from tuner.families.hopper_sections import section_heads
@@ -24,7 +24,6 @@ _WIDEST_FP32_HEAD = 128
 _MOST_HALVED_BYTES = 2**30
 _NOT_IN_FP32 = ("staged_output", "pack_heads", "staged_mask", "skip_blocks")
 _LEAST_GOOD_FP32_LENGTH = 384
-_REFIT_GAIN = 1.25  # about what a row costs more in the smallest tiles than in the largest
 _LEAST_GOOD_BOX_KEYS = 8  # smaller copies leave TMA too few bytes for each
 
 
@@ -80,24 +79,14 @@ class Hopper(warpgroups.WarpgroupFamily):
         return rows > 32 and problem.page_size % _LEAST_GOOD_BOX_KEYS == 0
 
     def refitted(
-        self, config: Config, tuned: Problem, problem: Problem, variant: Variant, device: Device
+        self,
+        config: Config,
+        tuned: Problem | None,
+        problem: Problem,
+        variant: Variant,
+        device: Device,
     ) -> Config:
-        # A band makes the partial tile the cheapest, and a ragged batch has lengths of its own.
-        if problem.ragged or problem.banded:
-            return config
-
-        def rows(of: Problem, with_config: Config) -> int:
-            return _busiest_rows(of, Shape(variant, with_config), device)
-
-        even_rows = problem.batch * problem.heads * problem.q_len / device.multiprocessors
-        if rows(problem, config) < _REFIT_GAIN * even_rows:
-            return config
-        for start in self.starts(problem, variant, device):
-            # What the start would have saved on the tuned problem was not enough for it to win.
-            in_vain = max(1.0, rows(tuned, config) / rows(tuned, start))
-            if rows(problem, config) >= _REFIT_GAIN * in_vain * rows(problem, start):
-                return start
-        return config
+        return hopper_refit.refitted(self, config, tuned, problem, variant, device)
 
     def config_refusal(self, variant: Variant, config: Config, device: Device) -> str | None:
         shape = Shape(variant, config)
@@ -173,13 +162,6 @@ def _rules(shape: Shape) -> Iterator[tuple[bool, str]]:
         yield not config["converters"], "converters are for FP8"
     if config["sum_steps"]:
         yield variant.fp8_query, "sum_steps is for FP8 products"
-
-
-def _busiest_rows(problem: Problem, shape: Shape, device: Device) -> int:
-    """The rows of all the tiles that the busiest multiprocessor gets, the empty ones included."""
-    resident = shape.config["occupancy"]
-    waves = ceil_div(shape.tiles(problem), shape.resident_clusters(device))
-    return waves * resident * shape.block_rows
 
 
 def _settings(problem: Problem, shape: Shape, device: Device) -> Settings:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from tuner.backends import open_backend
 from tuner.core.config import Config
 from tuner.core.device import Device
-from tuner.core.problem import Problem, Variant, next_power_of_two
+from tuner.core.problem import Problem, Variant
 from tuner.families import backward_name
-from tuner.families.family import Family, likeliest_first
+from tuner.families.family import Family, likeliest_first, with_rounded_keys
 from tuner.jit.kernel import Attend, Kernel
 from tuner.operations.inputs import Inputs
 from tuner.runtime import catalog, loading, modes, pytorch
@@ -53,7 +53,10 @@ class Selector:
     def measured(self) -> Selection | None:
         """What the lookup files choose: by an entry within reach, or else by similar entries."""
         selection = self._measured()
-        if selection and self._is_refitted:
+        return self._noting_a_refit(selection) if selection else None
+
+    def _noting_a_refit(self, selection: Selection) -> Selection:
+        if self._is_refitted:
             return replace(selection, account=functools.partial(_refitted, selection.account))
         return selection
 
@@ -94,7 +97,8 @@ class Selector:
             refusal = family.refusal(self._problem, self._device) or self._call_refusal(family)
             kernel = refusal or self._default_kernel(family)
             if isinstance(kernel, Kernel):
-                return Selection(functools.partial(self._default, why, family), kernel)
+                account = functools.partial(self._default, why, family)
+                return self._noting_a_refit(Selection(account, kernel))
             refusals.append(f"{family.name}: {kernel}")
         return Selection(lambda: _unserved(refusals))
 
@@ -126,7 +130,7 @@ class Selector:
         config = family.resolve(choice.config, self._problem, self._device, self._variant)
         if not isinstance(config, Config):  # one that needs bf16, say, is not lent to fp16
             return None
-        kernel = self._load_fitted(family, match, config)
+        kernel = self._load_fitted(family, config, match.entry.problem)
         return kernel if isinstance(kernel, Kernel) else None
 
     def _ours_by(self, evidence: Evidence) -> Selection | None:
@@ -204,7 +208,7 @@ class Selector:
         refusals = []
         for family in map(catalog.family, self._names):
             refusal = family.refusal(self._problem, self._device)
-            if not refusal and self._starting_recipe(family):
+            if not refusal and self._default_config(family) is not None:
                 return family
             refusals.append(f"{family.name}: {refusal or 'no config fits'}")
         return refusals
@@ -227,7 +231,7 @@ class Selector:
                 return None
             config = family.resolve(choice.config, self._problem, self._device, self._variant)
             if isinstance(config, Config):
-                kernel = self._load_fitted(family, match, config)
+                kernel = self._load_fitted(family, config, match.entry.problem)
             elif config.of_problem and match.source != "exact":
                 return None  # the entry is sound, only not at these sizes
             else:
@@ -243,26 +247,22 @@ class Selector:
         catalog.warn_once(self._passed_over[-1])
         return None
 
-    def _starting_recipe(self, family: Family) -> Recipe | None:
-        problem = self._problem
-        # A growing cache asks anew only when it has doubled.
-        if problem.q_len < problem.kv_len < (rounded := next_power_of_two(problem.kv_len)):
-            problem = replace(problem, kv_len=rounded)
-        recipe = _default_recipe(family, problem, self._variant, self._device)
-        if recipe is None or family.size_refusal(self._problem, recipe.config, self._device):
-            recipe = _default_recipe(family, self._problem, self._variant, self._device)
-        return recipe
+    def _default_config(self, family: Family) -> Config | None:
+        config = _first_start(family, with_rounded_keys(self._problem), self._variant, self._device)
+        if config is None or family.size_refusal(self._problem, config, self._device):
+            config = _first_start(family, self._problem, self._variant, self._device)
+        return config
 
     def _default_kernel(self, family: Family) -> Kernel | str:
-        if (recipe := self._starting_recipe(family)) is None:
+        if (config := self._default_config(family)) is None:
             return "no config fits"
-        if isinstance(kernel := self._load(recipe), str):
+        if isinstance(kernel := self._load_fitted(family, config, tuned=None), str):
             catalog.warn_once(f"passing over the default config of {family.name}: {kernel}")
         return kernel
 
-    def _load_fitted(self, family: Family, match: Match, config: Config) -> Kernel | str:
+    def _load_fitted(self, family: Family, config: Config, tuned: Problem | None) -> Kernel | str:
         problem, variant = self._problem, self._variant
-        fitted = family.refitted(config, match.entry.problem, problem, variant, self._device)
+        fitted = family.refitted(config, tuned, problem, variant, self._device)
         if fitted != config:
             kernel = self._load(Recipe(family, variant, fitted, problem))
             if isinstance(kernel, Kernel):
@@ -280,11 +280,10 @@ class Selector:
 
 
 @functools.lru_cache(maxsize=256)
-def _default_recipe(
+def _first_start(
     family: Family, problem: Problem, variant: Variant, device: Device
-) -> Recipe | None:
-    starts = family.starts(problem, variant, device)
-    return Recipe(family, variant, starts[0], problem) if starts else None
+) -> Config | None:
+    return next(iter(family.starts(problem, variant, device)), None)
 
 
 def provenance(match: Match) -> Account:
@@ -294,7 +293,7 @@ def provenance(match: Match) -> Account:
 
 def _refitted(account: Callable[[], Account]) -> Account:
     source, reason = account()
-    return source, f"{reason}. Its tiles would be too empty here, so a starting config serves"
+    return source, f"{reason}. A starting config whose tiles fit this call far better serves"
 
 
 def _uncompiled_provenance(match: Match) -> Account:
